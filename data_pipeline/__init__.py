@@ -1,0 +1,1 @@
+"""MIDI files, piano rolls and corpora, in NumPy alone."""

@@ -1,0 +1,52 @@
+"""The shell that every command shares: its own flags, logs on standard error, one-line errors."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from absl import flags
+
+from data_pipeline.errors import UserError, nearest
+
+INTERRUPTED = 130  # what shells report for Ctrl-C
+
+
+def run_command(
+    action: Callable[[flags.FlagValues], None], own: flags.FlagValues, usage: str
+) -> None:
+    """Parses the command line into `own` and calls `action`; `--help` prints `usage` and the flags."""
+    if {"--help", "-h"} & set(sys.argv[1:]):
+        print(f"{usage.strip()}\n\nFlags:")
+        for name in own:
+            print(flags.text_wrap(f"--{name}: {own[name].help}", 96, "      ", "  "))
+        return
+    _log_to_standard_error()
+    try:
+        _parse(own)
+        action(own)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(INTERRUPTED)
+
+
+def _parse(own: flags.FlagValues) -> None:
+    own.set_gnu_getopt()
+    try:
+        _, *stray = own(sys.argv)
+    except flags.UnrecognizedFlagError as error:
+        hint = nearest(f"--{error.flagname}", [f"--{name}" for name in own])
+        raise UserError(f"unknown flag --{error.flagname}; {hint}") from None
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}; see --help") from None
+    if stray:
+        raise UserError(f'unexpected argument "{stray[0]}"; see --help')
+
+
+def _log_to_standard_error() -> None:
+    for package in ("data_pipeline", "nmp_jax"):
+        logger = logging.getLogger(package)
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

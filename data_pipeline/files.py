@@ -1,0 +1,28 @@
+"""Where caches live, and how files are written so that a crash leaves no half of one."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """`$NMP_JAX_CACHE`, or the user's cache folder. Anything in it can be made again."""
+    return Path(os.environ.get("NMP_JAX_CACHE") or platformdirs.user_cache_dir("nmp_jax"))
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Opens a hidden file that takes the place of `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

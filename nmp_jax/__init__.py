@@ -1,0 +1,1 @@
+"""MIDI sequence models in JAX, on a fused recurrent scan."""
