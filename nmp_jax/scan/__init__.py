@@ -1,0 +1,33 @@
+"""Recurrent layers on a fused GPU kernel or a tuned XLA scan. See docs/scan.md."""
+
+from nmp_jax.scan.api import scan
+from nmp_jax.scan.cells import CELLS, GRU, LSTM, RNN, Cell, Gates, State, sigmoid
+from nmp_jax.scan.choice import Choice, Implementation, choose
+from nmp_jax.scan.layer import Recurrent
+from nmp_jax.scan.target import HOPPER, INTERPRETER, TPU, Precision, Target, pretend, product_dtype
+from nmp_jax.scan.weights import Weights, initial_weights
+
+__all__ = [
+    "CELLS",
+    "GRU",
+    "HOPPER",
+    "INTERPRETER",
+    "LSTM",
+    "RNN",
+    "TPU",
+    "Cell",
+    "Choice",
+    "Gates",
+    "Implementation",
+    "Precision",
+    "Recurrent",
+    "State",
+    "Target",
+    "Weights",
+    "choose",
+    "initial_weights",
+    "pretend",
+    "product_dtype",
+    "scan",
+    "sigmoid",
+]

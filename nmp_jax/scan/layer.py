@@ -1,0 +1,38 @@
+"""The scan as a Flax layer."""
+
+import flax.linen as nn
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from nmp_jax.scan.api import scan
+from nmp_jax.scan.cells import Cell, State
+from nmp_jax.scan.weights import Weights, initializers
+
+
+class Recurrent(nn.Module):
+    """One recurrent layer, time-major. `scan` describes the attributes and the arguments."""
+
+    cell: Cell
+    units: int
+    implementation: str = "auto"
+    precision: str = "mixed"
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs: Shaped[Array, "T B I"],
+        state: State | None = None,
+        lengths: Int[Array, " B"] | None = None,
+        reverse: bool | Bool[Array, ""] = False,
+    ) -> tuple[Float[Array, "T B H"], State]:
+        makers = initializers(self.cell, inputs.shape[-1], self.units)
+        weights = Weights(**{name: self.param(name, make) for name, make in makers.items()})
+        return scan(
+            self.cell,
+            weights,
+            inputs,
+            state,
+            lengths=lengths,
+            reverse=reverse,
+            implementation=self.implementation,
+            precision=self.precision,
+        )

@@ -1,0 +1,38 @@
+"""The plain scan that defines what the fast ones compute: float32, and ordinary autodiff."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from nmp_jax.scan.cells import Cell, State
+from nmp_jax.scan.weights import Weights
+
+
+def reference_scan(
+    cell: Cell,
+    weights: Weights,
+    inputs: Float[Array, "T B I"],
+    state: State,
+    lengths: Int[Array, " B"] | None,
+    reverse: bool | Bool[Array, ""],
+) -> tuple[Float[Array, "T B H"], State]:
+    steps = len(inputs)
+
+    def gates(x: Array, matrix: Array, bias: Array | None) -> tuple[Array, ...]:
+        product = jnp.dot(x.astype(jnp.float32), matrix, precision="highest")
+        product = product if bias is None else product + bias[None]
+        return tuple(jnp.split(product, cell.gates, axis=-1))
+
+    def step(state: State, t: Array) -> tuple[State, Array]:
+        following = cell.step(
+            state,
+            gates(inputs[t], weights.input, weights.bias),
+            gates(state[0], weights.recurrent, weights.recurrent_bias),
+        )
+        real = True if lengths is None else (t < lengths)[:, None]
+        state = tuple(jnp.where(real, new, old) for new, old in zip(following, state, strict=True))
+        return state, jnp.where(real, state[0], 0)
+
+    order = jnp.where(reverse, jnp.arange(steps)[::-1], jnp.arange(steps))
+    state, outputs = lax.scan(step, state, order)
+    return outputs[order], state

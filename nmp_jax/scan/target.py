@@ -1,0 +1,65 @@
+"""The device that programs are traced for, and how tests pretend that it is another."""
+
+import contextlib
+import dataclasses
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from data_pipeline.errors import UserError, nearest
+
+Precision = Literal["mixed", "float32"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What the choice of an implementation and of a dtype depends on.
+
+    Attributes:
+        platform: "cpu", "gpu" or "tpu".
+        kind: The device's name, for messages.
+        compute_capability: An NVIDIA GPU's, as in "9.0".
+        interpret: Whether the kernel runs in Pallas's interpreter, with race detection.
+    """
+
+    platform: str
+    kind: str
+    compute_capability: str | None = None
+    interpret: bool = False
+
+
+HOPPER = Target("gpu", "a Hopper GPU", "9.0")
+INTERPRETER = Target("gpu", "the kernel interpreter", "9.0", interpret=True)
+TPU = Target("tpu", "a TPU")
+
+# JAX keys its caches on this, so a function traced for one target is never reused for another.
+_pretended = jax.make_user_context(None)
+
+
+def pretend(target: Target) -> contextlib.AbstractContextManager[None]:
+    """Inside this context, scans and `product_dtype` act as they would on `target`.
+
+    Under `HOPPER`, a function can be traced and lowered for CUDA, but not run. Under `INTERPRETER`
+    it runs the kernel on the CPU. Under `TPU` it can be lowered for a TPU, or run on the CPU with
+    the XLA scan and bfloat16 products.
+    """
+    return _pretended(target)
+
+
+def current_target() -> Target:
+    return _pretended.value or real_target()
+
+
+def real_target() -> Target:
+    device = jax.local_devices()[0]
+    return Target(device.platform, device.device_kind, getattr(device, "compute_capability", None))
+
+
+def product_dtype(precision: str = "mixed") -> DTypeLike:
+    """The dtype of the operands of matrix products; their sums are always float32."""
+    if precision not in get_args(Precision):
+        raise UserError(f'precision is "{precision}"; {nearest(precision, get_args(Precision))}')
+    on_cpu = current_target().platform == "cpu"  # where bfloat16 is the slower of the two
+    return jnp.float32 if precision == "float32" or on_cpu else jnp.bfloat16

@@ -1,0 +1,46 @@
+"""The weights of one recurrent layer, and their first values."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nmp_jax.scan.cells import Cell
+
+
+class Weights(NamedTuple):
+    """Gate g owns columns g·H to (g+1)·H of each array."""
+
+    input: Float[Array, "I gates*H"]
+    recurrent: Float[Array, "H gates*H"]
+    bias: Float[Array, " gates*H"]
+    recurrent_bias: Float[Array, " gates*H"] | None = None
+
+
+def initializers(
+    cell: Cell, features: int, units: int
+) -> dict[str, Callable[[PRNGKeyArray], Array]]:
+    """Keras's rule for the first value of each field of `Weights` that the cell has."""
+    if features < 1 or units < 1:
+        raise ValueError(
+            f"a layer needs at least one input and one unit, not {features} and {units}"
+        )
+    width = cell.gates * units
+    glorot, orthogonal = jax.nn.initializers.glorot_uniform(), jax.nn.initializers.orthogonal()
+    rules = {
+        "input": lambda key: glorot(key, (features, width), jnp.float32),
+        "recurrent": lambda key: orthogonal(key, (units, width), jnp.float32),
+        "bias": lambda key: jnp.repeat(jnp.array(cell.initial_biases, jnp.float32), units),
+    }
+    if cell.recurrent_bias:
+        rules["recurrent_bias"] = lambda key: jnp.zeros(width, jnp.float32)
+    return rules
+
+
+def initial_weights(cell: Cell, features: int, units: int, *, key: PRNGKeyArray) -> Weights:
+    """A Glorot-uniform input matrix, an orthogonal recurrent one, and the cell's own biases."""
+    rules = initializers(cell, features, units)
+    keys = jax.random.split(key, len(rules))
+    return Weights(*(rule(key) for rule, key in zip(rules.values(), keys, strict=True)))
