@@ -1,0 +1,133 @@
+"""A corpus in memory: rolls, split into three parts, from a name, a folder or a manifest."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, UInt8
+
+from data_pipeline.cache import Cache, Record
+from data_pipeline.encoding import encode_files
+from data_pipeline.errors import DataError, MidiError, nearest
+from data_pipeline.listing import Entry
+from data_pipeline.rolls import RollSettings
+from data_pipeline.sources import list_source
+from data_pipeline.splits import SPLITS, make_split
+from data_pipeline.works import Work
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Piece:
+    """One usable file."""
+
+    name: str  # relative to the folder or manifest, with forward slashes
+    split: str
+    genre: str  # "" where none is given
+    keys: int
+    note_count: int
+    seconds: float  # to the end of the last note
+    work: Work = dataclasses.field(repr=False)
+    packed_roll: UInt8[np.ndarray, "T bytes"] = dataclasses.field(repr=False)  # by `np.packbits`
+
+    @property
+    def roll(self) -> Bool[np.ndarray, "T K"]:
+        """Unpacked afresh on each use."""
+        return np.unpackbits(self.packed_roll, axis=1, count=self.keys).view(bool)
+
+    @property
+    def steps(self) -> int:
+        return len(self.packed_roll)
+
+
+class Skipped(NamedTuple):
+    name: str
+    cause: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Corpus:
+    """Pieces sorted by name."""
+
+    pieces: tuple[Piece, ...] = dataclasses.field(repr=False)
+    split_given: bool
+    skipped: tuple[Skipped, ...]
+    fingerprint: str  # of the files' contents, order and labels; not of their place or dates
+
+    def part(self, split: str) -> tuple[Piece, ...]:
+        """The pieces of "train", "valid" or "test"."""
+        if split not in SPLITS:
+            raise DataError(f'there is no part "{split}"; {nearest(split, SPLITS)}')
+        return tuple(piece for piece in self.pieces if piece.split == split)
+
+
+def load_corpus(source: str | Path, settings: RollSettings) -> Corpus:
+    """Loads a named corpus, a folder, a CSV manifest or one MIDI file.
+
+    A bad file is logged and skipped. A given split is kept, and otherwise one is made by work.
+
+    Raises:
+        DataError: the source is missing or malformed, or has no usable file.
+    """
+    entries, records, skipped = _read(list_source(source), settings, source)
+    works = [Work(record.arrays["work"]) for record in records]
+    labelled = [
+        (record.facts["digest"], entry.split, entry.genre, entry.group)
+        for entry, record in zip(entries, records, strict=True)
+    ]
+    fingerprint = hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
+    splits = [entry.split for entry in entries]
+    split_given = all(splits)
+    if not split_given:
+        splits = _cached_split(fingerprint, works, [entry.group for entry in entries])
+    pieces = tuple(
+        Piece(
+            name=entry.name,
+            split=split,
+            genre=entry.genre,
+            keys=settings.keys,
+            note_count=record.facts["notes"],
+            seconds=record.facts["seconds"],
+            work=work,
+            packed_roll=record.arrays["packed_roll"],
+        )
+        for entry, record, work, split in zip(entries, records, works, splits, strict=True)
+    )
+    return Corpus(pieces, split_given, tuple(skipped), fingerprint)
+
+
+def _read(
+    listed: Sequence[Entry], settings: RollSettings, source: str | Path
+) -> tuple[list[Entry], list[Record], list[Skipped]]:
+    entries, records, skipped = [], [], []
+    results = encode_files([entry.path for entry in listed], settings)
+    for entry, result in zip(listed, results, strict=True):
+        if isinstance(result, MidiError):
+            skipped.append(Skipped(entry.name, str(result)))
+            continue
+        if result.facts["damage"]:
+            logger.warning("%s: %s", entry.name, result.facts["damage"])
+        entries.append(entry)
+        records.append(result)
+    if not entries:
+        others = f" (and {len(skipped) - 1} more)" if len(skipped) > 1 else ""
+        raise DataError(f"{source} has no usable MIDI file: {': '.join(skipped[0])}{others}")
+    for name, cause in skipped:
+        logger.warning("skipped %s: %s", name, cause)
+    if skipped:
+        logger.warning("skipped %d of %d files", len(skipped), len(listed))
+    return entries, records, skipped
+
+
+def _cached_split(fingerprint: str, works: Sequence[Work], groups: Sequence[str]) -> list[str]:
+    cache = Cache("splits")
+    if (record := cache.load(fingerprint)) is None:
+        record = Record({}, {"splits": make_split(works, groups)})
+        cache.store(fingerprint, record)
+    return record.facts["splits"]

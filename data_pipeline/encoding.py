@@ -1,0 +1,80 @@
+"""MIDI files as the arrays that a corpus keeps of them, through the cache."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from data_pipeline.cache import Cache, Record
+from data_pipeline.errors import MidiError
+from data_pipeline.events import parse_events, read_bytes
+from data_pipeline.notes import to_notes
+from data_pipeline.parallel import map_with_progress
+from data_pipeline.rolls import RollSettings, to_roll
+from data_pipeline.works import Work
+
+_SECONDS_A_FILE, _SECONDS_A_BYTE = 5e-4, 2e-7
+
+
+def encode(data: bytes, settings: RollSettings) -> Record:
+    """All that is kept of one file. A change to what this gives needs a new `cache.VERSION`."""
+    events = parse_events(data)
+    notes = to_notes(events)
+    if not len(notes):
+        raise MidiError("; ".join(["it has no pitched notes", *events.damage]))
+    roll = to_roll(notes, settings)
+    return Record(
+        arrays={"packed_roll": np.packbits(roll, axis=1), "work": Work.of(notes).hashes},
+        facts={
+            "digest": _digest(data),
+            "notes": len(notes),
+            "seconds": float(notes.end_seconds.max()),
+            "damage": "; ".join(events.damage),
+        },
+    )
+
+
+def encode_files(paths: Sequence[Path], settings: RollSettings) -> list[Record | MidiError]:
+    """Each file's record, or why it has none. The cache goes by contents, not names or dates."""
+    cache = Cache("pieces")
+    results: dict[Path, Record | MidiError] = {}
+    sizes: dict[Path, int] = {}
+    for path in paths:
+        try:
+            data = read_bytes(path)
+        except MidiError as error:
+            results[path] = error
+            continue
+        if record := cache.load(_key(_digest(data), settings)):
+            results[path] = record
+        else:
+            sizes[path] = len(data)
+
+    encoded = map_with_progress(
+        functools.partial(_encode_file, settings=settings),
+        [path.absolute() for path in sizes],
+        seconds=len(sizes) * _SECONDS_A_FILE + sum(sizes.values()) * _SECONDS_A_BYTE,
+        label="reading MIDI",
+    )
+    for path, result in zip(sizes, encoded, strict=True):
+        results[path] = result
+        if isinstance(result, Record):
+            cache.store(_key(result.facts["digest"], settings), result)
+    return [results[path] for path in paths]
+
+
+def _encode_file(path: Path, settings: RollSettings) -> Record | MidiError:
+    try:
+        return encode(read_bytes(path), settings)
+    except MidiError as error:
+        return MidiError(*error.args)  # without the traceback, which holds on to the file
+
+
+def _key(digest: str, settings: RollSettings) -> str:
+    return f"{digest} {settings}"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

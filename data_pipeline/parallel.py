@@ -1,0 +1,36 @@
+"""One function over many items, with a progress bar, on several cores where that pays."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_SECONDS_A_WORKER = 1.0  # of work; starting one takes about half of that
+_IDLE_SECONDS = 5  # after which workers leave, even if their parent was killed
+
+
+def map_with_progress(
+    function: Callable[[Item], Result], items: Sequence[Item], *, seconds: float, label: str
+) -> Iterator[Result]:
+    """Yields results in order. `seconds` is a rough guess of the whole job's time on one core.
+
+    Workers are fresh interpreters that neither fork the caller, whose JAX threads would not
+    survive, nor run its script again.
+    """
+    if not items:
+        return
+    from tqdm import tqdm
+
+    results: Iterable[Result] = map(function, items)
+    if (worth := min(int(seconds / _SECONDS_A_WORKER), len(items))) > 1:
+        import joblib
+
+        pool = joblib.Parallel(
+            min(worth, joblib.cpu_count()),
+            backend="loky",
+            return_as="generator",
+            idle_worker_timeout=_IDLE_SECONDS,
+        )
+        results = pool(map(joblib.delayed(function), items))
+    yield from tqdm(results, label, len(items), unit="file", delay=1, mininterval=0.5, leave=False)

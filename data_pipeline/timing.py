@@ -1,0 +1,36 @@
+"""Ticks as beats and as seconds, through a file's tempo map. A beat is a quarter note."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from data_pipeline.events import TEMPO, Events
+
+DEFAULT_BEAT_SECONDS = 0.5  # 120 beats a minute, until the first tempo event
+
+
+def beats_and_seconds(
+    events: Events, ticks: Int[np.ndarray, "*shape"]
+) -> tuple[Float[np.ndarray, "*shape"], Float[np.ndarray, "*shape"]]:
+    """The header makes ticks proportional to one of the two, and the tempo map gives the other."""
+    changes, contents = events.metas(TEMPO, size=3)
+    microseconds = contents @ (1 << 16, 1 << 8, 1)
+    valid = microseconds > 0
+    changes = np.concatenate([[0], changes[valid]])
+    beat_seconds = np.concatenate([[DEFAULT_BEAT_SECONDS], microseconds[valid] / 1e6])
+    if events.ticks_per_beat:
+        seconds = _integrate(changes, beat_seconds, ticks) / events.ticks_per_beat
+        return ticks / events.ticks_per_beat, seconds
+    assert events.ticks_per_second
+    beats = _integrate(changes, 1 / beat_seconds, ticks) / events.ticks_per_second
+    return beats, ticks / events.ticks_per_second
+
+
+def _integrate(
+    changes: Int[np.ndarray, "C"], rates: Float[np.ndarray, "C"], ticks: Int[np.ndarray, "*shape"]
+) -> Float[np.ndarray, "*shape"]:
+    """The integral from 0 to `ticks` of a rate that changes at the given ticks."""
+    if len(changes) == 1:
+        return ticks * rates[0]
+    totals = np.concatenate([[0], ((changes[1:] - changes[:-1]) * rates[:-1]).cumsum()])
+    last = changes.searchsorted(ticks, side="right") - 1
+    return totals[last] + (ticks - changes[last]) * rates[last]
