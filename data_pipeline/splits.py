@@ -12,7 +12,7 @@ _HELD_OUT_SHARE = 0.1  # for valid, and again for test
 
 
 def make_split(works: Sequence[Work], groups: Sequence[str]) -> list[str]:
-    """The part of each file. A work draws its part from its own contents, whatever else is there."""
+    """The part of each file. Each work draws its own, so that adding others does not move it."""
     members = defaultdict(list)
     for file, label in enumerate(label_works(works, groups).tolist()):
         members[label].append(file)

@@ -2,40 +2,39 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, UInt32
+from jaxtyping import Bool, UInt8, UInt32
 
-from data_pipeline.works import ONE_IN, HashIndex, Work
+from data_pipeline.corpus import Piece
+from data_pipeline.works import DIGEST_BYTES, ONE_IN, HashIndex, Work
 
-if TYPE_CHECKING:
-    from data_pipeline.corpus import Piece
-
-SKETCH_SIZE = 192
-_ENOUGH_HITS = 4
+SKETCH_SIZE = 256
+_NO_CEILING = 0xFFFF_FFFF
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WorkSet:
-    """Keeps the lowest hashes of each work, which are a fair sample of its sequences."""
+    """Keeps each work's lowest hashes, a fair sample of its sequences, in about 1 kB."""
 
     hashes: UInt32[np.ndarray, "S"]  # the sketches, end to end
-    lengths: UInt32[np.ndarray, "W"]  # of each sketch
+    lengths: UInt32[np.ndarray, "W"]  # of the sketches
     ceilings: UInt32[np.ndarray, "W"]  # a sketch has every hash of its work up to this one
+    digests: UInt8[np.ndarray, "W 8"]  # so that a file matches itself, whatever the sample
 
     @classmethod
-    def of(cls, pieces: Iterable["Piece"]) -> "WorkSet":
-        works = {piece.work.digest: piece.work for piece in pieces}.values()
-        sketches = [work.hashes[:SKETCH_SIZE] for work in works]
+    def of(cls, pieces: Iterable[Piece]) -> "WorkSet":
+        works = {piece.work.digest: piece.work.hashes for piece in pieces}
+        sketches = [hashes[:SKETCH_SIZE] for hashes in works.values()]
         ceilings = [
-            work.hashes[SKETCH_SIZE - 1] if len(work.hashes) > SKETCH_SIZE else 0xFFFF_FFFF
-            for work in works
+            hashes[SKETCH_SIZE - 1] if len(hashes) > SKETCH_SIZE else _NO_CEILING
+            for hashes in works.values()
         ]
         return cls(
-            np.concatenate([np.empty(0, np.uint32), *sketches]),
-            np.array([len(sketch) for sketch in sketches], np.uint32),
-            np.array(ceilings, np.uint32),
+            hashes=np.concatenate([np.empty(0, np.uint32), *sketches]),
+            lengths=np.array([len(sketch) for sketch in sketches], np.uint32),
+            ceilings=np.array(ceilings, np.uint32),
+            digests=np.frombuffer(b"".join(works), np.uint8).reshape(-1, DIGEST_BYTES),
         )
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -43,16 +42,19 @@ class WorkSet:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "WorkSet":
-        return cls(*(np.asarray(arrays[f.name], np.uint32) for f in dataclasses.fields(cls)))
+        return cls(*(np.asarray(arrays[field.name]) for field in dataclasses.fields(cls)))
 
-    def contains(self, pieces: Iterable["Piece"]) -> Bool[np.ndarray, "N"]:
+    def contains(self, pieces: Iterable[Piece]) -> Bool[np.ndarray, "N"]:
         """True for each piece that is the same work as one in the set."""
+        digests = {digest.tobytes() for digest in self.digests}
         index = HashIndex(np.split(self.hashes, self.lengths.cumsum()[:-1]))
-        return np.array([self._holds(piece.work, index) for piece in pieces], bool)
+        works = [piece.work for piece in pieces]
+        return np.array([w.digest in digests or self._resembles(w, index) for w in works], bool)
 
-    def _holds(self, work: Work, index: HashIndex) -> bool:
-        owners, hits, _ = index.vote(work.hashes)
+    def _resembles(self, work: Work, index: HashIndex) -> bool:
+        """Applies the rule to the hashes under each ceiling, which are known on both sides."""
+        owners, shared, _ = index.vote(work.hashes)
         ceilings = self.ceilings[owners]
-        sampled = np.minimum(self.lengths[owners], work.hashes.searchsorted(ceilings, "right"))
-        enough = (ceilings == 0xFFFF_FFFF) | (hits >= _ENOUGH_HITS)
-        return bool((enough & (hits * ONE_IN >= sampled)).any())
+        fewer = np.minimum(self.lengths[owners], work.hashes.searchsorted(ceilings, "right"))
+        telling = (shared > 1) | (ceilings == _NO_CEILING)  # one hit in a sample may be a scale
+        return bool((telling & (shared * ONE_IN >= fewer)).any())

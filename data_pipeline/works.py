@@ -15,6 +15,7 @@ from data_pipeline.notes import Notes
 SEQUENCE_LENGTH = 8
 CHORD_SECONDS = 0.04
 ONE_IN = 5  # 20%, in a form that keeps comparisons exact
+DIGEST_BYTES = 8
 
 # Stock figures, such as scales, lie in thousands of files. These keep the search linear.
 _LOOKUPS_A_FILE = 50_000
@@ -41,8 +42,8 @@ class Work:
 
     @property
     def digest(self) -> bytes:
-        """Eight bytes that are equal for files with the same sequences."""
-        return hashlib.sha256(self.hashes.astype("<u4").tobytes()).digest()[:8]
+        """Equal for files with the same sequences."""
+        return hashlib.sha256(self.hashes.astype("<u4").tobytes()).digest()[:DIGEST_BYTES]
 
     def count_shared(self, other: "Work") -> int:
         places = other.hashes.searchsorted(self.hashes)

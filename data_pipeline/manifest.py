@@ -1,0 +1,120 @@
+"""A CSV manifest: a `path` column, and optionally `split`, `genre` and `group`."""
+
+import csv
+import difflib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from data_pipeline.errors import DataError, nearest
+from data_pipeline.listing import Entry, check_split
+from data_pipeline.splits import SPLIT_SPELLINGS
+
+logger = logging.getLogger(__name__)
+
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
+MAX_MANIFEST_BYTES = 64 << 20  # several hundred thousand rows
+_LABELS = ("split", "genre", "group")
+_DELIMITERS = ",;\t|"
+_LINES_BEFORE_HEADER = 50
+# What R, pandas and spreadsheets write for an empty cell. As a group it would join unrelated files.
+_NO_LABEL = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+
+
+def list_manifest(manifest: Path, path_column: str = "path") -> list[Entry]:
+    """The files that `manifest` names, sorted. Paths count from the manifest's own folder."""
+    entries: dict[str, Entry] = {}
+    genres: dict[str, str] = {}
+    for where, row in _read_rows(manifest, path_column):
+        entry = _to_entry(row, path_column, manifest.parent, where)
+        entry = entry._replace(genre=genres.setdefault(entry.genre.casefold(), entry.genre))
+        first = entries.setdefault(entry.name, entry)
+        if first._replace(path=entry.path) != entry:
+            raise DataError(f"{where}: {entry.name} is listed again with other labels; keep one")
+    if not entries:
+        raise DataError(f"{manifest} lists no files; add a row for each MIDI file")
+    listed = sorted(entries.values())
+    check_split(listed, manifest, "give every row train, valid or test, or drop the split column")
+    return listed
+
+
+def _to_entry(row: dict[str, str], path_column: str, folder: Path, where: str) -> Entry:
+    if not row.get(path_column):
+        raise DataError(f"{where}: the path is empty; fill it in or delete the row")
+    split, genre, group = (_label(row.get(column, "")) for column in _LABELS)
+    if split and split.lower() not in SPLIT_SPELLINGS:
+        raise DataError(f'{where}: the split is "{split}"; {nearest(split, SPLIT_SPELLINGS)}')
+    path = folder / os.path.expanduser(row[path_column].replace("\\", "/"))  # noqa: PTH111
+    name = Path(os.path.relpath(path, folder)).as_posix()
+    return Entry(name, path, SPLIT_SPELLINGS.get(split.lower(), ""), genre, group.casefold())
+
+
+def _label(cell: str) -> str:
+    return "" if cell.lower() in _NO_LABEL else " ".join(cell.split())
+
+
+def _read_rows(manifest: Path, path_column: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row that has something in it, after its place for error messages."""
+    lines = _read_lines(manifest)
+    start, delimiter = _find_header(lines, path_column, manifest)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        header = [cell.strip().lower() for cell in next(reader)]
+        _check_header(header, path_column, manifest)
+        for row in reader:
+            where = f"{manifest}, line {start + reader.line_num}"
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(header) :]):
+                raise DataError(
+                    f"{where}: more cells than the header has; "
+                    f"put quotes around a value that contains {delimiter!r}"
+                )
+            if any(cells) and [cell.lower() for cell in cells] != header:
+                named = dict(zip(header, cells, strict=False))
+                if any("\n" in named.get(column, "") for column in (path_column, *_LABELS)):
+                    raise DataError(f"{where}: a value runs over several lines; close its quotes")
+                yield where, named
+    except csv.Error as error:
+        raise DataError(f"{manifest}, line {start + reader.line_num}: {error}") from None
+
+
+def _read_lines(manifest: Path) -> list[str]:
+    if manifest.stat().st_size > MAX_MANIFEST_BYTES:
+        raise DataError(f"{manifest} is over {MAX_MANIFEST_BYTES >> 20} MiB; list fewer files")
+    not_text = DataError(f'{manifest} is not UTF-8 text; save it as "CSV UTF-8"')
+    try:
+        with manifest.open(encoding="utf-8-sig") as file:
+            lines = file.readlines()
+    except UnicodeDecodeError:
+        raise not_text from None
+    if any("\0" in line for line in lines):
+        raise not_text
+    return lines
+
+
+def _find_header(lines: list[str], path_column: str, manifest: Path) -> tuple[int, str]:
+    """The header's line, which may lie under a title, and the delimiter that it shows."""
+    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+        for delimiter in _DELIMITERS:
+            cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
+            if path_column in cells:
+                return number, delimiter
+    raise DataError(
+        f'{manifest} has no "{path_column}" column; '
+        f'start it with a header such as "{",".join([path_column, *_LABELS])}"'
+    )
+
+
+def _check_header(header: list[str], path_column: str, manifest: Path) -> None:
+    known = (path_column, *_LABELS)
+    for column in known:
+        if header.count(column) > 1:
+            raise DataError(f'{manifest} has more than one "{column}" column; keep one')
+    others = [column for column in header if column and column not in known]
+    absent = [column for column in known if column not in header]
+    for column in others:
+        if close := difflib.get_close_matches(column, absent, cutoff=0.8):
+            raise DataError(f'{manifest} has a column "{column}"; {nearest(column, close)}')
+    if others:
+        logger.info("%s: ignoring the columns %s", manifest.name, ", ".join(others))

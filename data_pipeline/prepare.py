@@ -1,0 +1,91 @@
+"""Fetches, checks, caches and describes a corpus.
+
+Example:
+  python -m data_pipeline.prepare --data=chorales
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from absl import flags
+
+from data_pipeline.command import run_command
+from data_pipeline.corpus import Corpus, Piece, load_corpus
+from data_pipeline.errors import UserError
+from data_pipeline.rolls import RollSettings
+from data_pipeline.sources import CORPUS_NAMES
+from data_pipeline.splits import SPLITS
+
+_MOST_GENRES = 12
+
+
+def prepare(source: str | Path, settings: RollSettings) -> str:
+    """Loads a corpus, which leaves it in the cache, and returns its description."""
+    return describe(load_corpus(source, settings))
+
+
+def describe(corpus: Corpus) -> str:
+    """A table of the parts and genres, and how the corpus was split."""
+    selections = [*((split, corpus.part(split)) for split in SPLITS), ("all", corpus.pieces)]
+    genres = sorted({piece.genre for piece in corpus.pieces} - {""})
+    for genre in genres[:_MOST_GENRES]:
+        selections.append((f"genre {genre}", tuple(p for p in corpus.pieces if p.genre == genre)))
+    table = [
+        ["", "pieces", "notes", "duration", "steps", "keys a step"],
+        *([label, *_figures(pieces)] for label, pieces in selections),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for label, *cells in table
+    ]
+    if len(genres) > _MOST_GENRES:
+        lines.append(f"and {len(genres) - _MOST_GENRES} more genres")
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"split: {'given' if corpus.split_given else 'made by work'}",
+            f"skipped files: {len(corpus.skipped)}",
+            f"fingerprint: {corpus.fingerprint}",
+        ]
+    )
+
+
+def _figures(pieces: Sequence[Piece]) -> list[str]:
+    steps = sum(piece.steps for piece in pieces)
+    sounding = sum(int(np.bitwise_count(piece.packed_roll).sum()) for piece in pieces)
+    minutes, seconds = divmod(round(sum(piece.seconds for piece in pieces)), 60)
+    return [
+        f"{len(pieces):,}",
+        f"{sum(piece.note_count for piece in pieces):,}",
+        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
+        f"{steps:,}",
+        f"{sounding / max(steps, 1):.2f}",
+    ]
+
+
+def _define_flags() -> flags.FlagValues:
+    own, default = flags.FlagValues(), RollSettings()
+    sources = f"a folder of MIDI files, a CSV manifest, or one of {', '.join(CORPUS_NAMES)}"
+    flags.DEFINE_string("data", None, sources, flag_values=own)
+    for name, meaning in {
+        "keys": f"88, 64 or 49 (default {default.keys})",
+        "steps_per_beat": f"of the grid that notes are rounded to (default {default.steps_per_beat})",
+        "downsample": f"grid steps that make one step of the roll (default {default.downsample})",
+        "ticks_per_beat": "in place of each file's own, where that is not the music's beat",
+    }.items():
+        flags.DEFINE_integer(name, getattr(default, name), meaning, flag_values=own)
+    return own
+
+
+def _main(own: flags.FlagValues) -> None:
+    if own.data is None:
+        raise UserError("--data is missing; try --data=chorales, or see --help")
+    settings = RollSettings(own.keys, own.steps_per_beat, own.downsample, own.ticks_per_beat)
+    print(prepare(own.data, settings))
+
+
+if __name__ == "__main__":
+    run_command(_main, _define_flags(), __doc__)
