@@ -14,7 +14,7 @@ INTERRUPTED = 130  # what shells report for Ctrl-C
 def run_command(
     action: Callable[[flags.FlagValues], None], own: flags.FlagValues, usage: str
 ) -> None:
-    """Parses the command line into `own` and calls `action`; `--help` prints `usage` and the flags."""
+    """Parses the command line into `own` and calls `action`. `--help` prints `usage` and flags."""
     if {"--help", "-h"} & set(sys.argv[1:]):
         print(f"{usage.strip()}\n\nFlags:")
         for name in own:

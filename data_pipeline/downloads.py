@@ -112,7 +112,7 @@ def list_download(name: str, download: Download) -> list[Entry]:
 
 
 def contents_checksum(folder: Path) -> str:
-    """Of the MIDI files and the subfolder that each lies in, but not of their names or packaging."""
+    """Of the MIDI files and the subfolder of each, but not of their names or packaging."""
     lines = sorted(
         f"{path.parent.name} {hashlib.sha256(path.read_bytes()).hexdigest()}\n"
         for path in (folder / name for name in midi_names(folder))

@@ -1,9 +1,13 @@
 """A CSV manifest: a `path` column, and optionally `split`, `genre` and `group`."""
 
+# Unlike pathlib's, these functions of os.path do not raise on an impossible name.
+# ruff: noqa: PTH110, PTH111
+
 import csv
 import difflib
 import logging
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +40,11 @@ def list_manifest(manifest: Path, path_column: str = "path") -> list[Entry]:
         raise DataError(f"{manifest} lists no files; add a row for each MIDI file")
     listed = sorted(entries.values())
     check_split(listed, manifest, "give every row train, valid or test, or drop the split column")
+    if not any(os.path.exists(entry.path) for entry in listed):
+        raise DataError(
+            f"{manifest} names no file that exists, such as {listed[0].path.absolute()}; "
+            "give paths that are absolute or count from the manifest's own folder"
+        )
     return listed
 
 
@@ -45,13 +54,21 @@ def _to_entry(row: dict[str, str], path_column: str, folder: Path, where: str) -
     split, genre, group = (_label(row.get(column, "")) for column in _LABELS)
     if split and split.lower() not in SPLIT_SPELLINGS:
         raise DataError(f'{where}: the split is "{split}"; {nearest(split, SPLIT_SPELLINGS)}')
-    path = folder / os.path.expanduser(row[path_column].replace("\\", "/"))  # noqa: PTH111
+    path = _locate(row[path_column], folder)
     name = Path(os.path.relpath(path, folder)).as_posix()
     return Entry(name, path, SPLIT_SPELLINGS.get(split.lower(), ""), genre, group.casefold())
 
 
+def _locate(cell: str, folder: Path) -> Path:
+    """Windows writes backslashes, and macOS writes an accent apart from its letter."""
+    typed = os.path.expanduser(cell.replace("\\", "/"))
+    spellings = [typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed)]
+    return folder / next((each for each in spellings if os.path.exists(folder / each)), typed)
+
+
 def _label(cell: str) -> str:
-    return "" if cell.lower() in _NO_LABEL else " ".join(cell.split())
+    label = " ".join(unicodedata.normalize("NFKC", cell).split())
+    return "" if label.lower() in _NO_LABEL else label
 
 
 def _read_rows(manifest: Path, path_column: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -65,6 +82,8 @@ def _read_rows(manifest: Path, path_column: str) -> Iterator[tuple[str, dict[str
         for row in reader:
             where = f"{manifest}, line {start + reader.line_num}"
             cells = [cell.strip() for cell in row]
+            if _is_comment(cells, manifest.parent):
+                continue
             if any(cells[len(header) :]):
                 raise DataError(
                     f"{where}: more cells than the header has; "
@@ -77,6 +96,10 @@ def _read_rows(manifest: Path, path_column: str) -> Iterator[tuple[str, dict[str
                 yield where, named
     except csv.Error as error:
         raise DataError(f"{manifest}, line {start + reader.line_num}: {error}") from None
+
+
+def _is_comment(cells: list[str], folder: Path) -> bool:
+    return "".join(cells[:1]).startswith("#") and not os.path.exists(folder / cells[0])
 
 
 def _read_lines(manifest: Path) -> list[str]:

@@ -1,6 +1,6 @@
 """The notes of the chorales' MusicXML scores, with ties joined and repeats played.
 
-This covers what those scores use and no more. music21 gives the same notes many times slower.
+This covers what those scores use and no more. Parsing them with music21 is many times slower.
 """
 
 import zipfile
@@ -21,7 +21,7 @@ class ScoreNote(NamedTuple):
 
 
 def read_parts(path: Path) -> list[list[ScoreNote]]:
-    """The notes of each part of an `.xml` or `.mxl` score. Grace notes take no time and are lost."""
+    """The notes of each part of an `.xml` or `.mxl` score. Grace notes are left out."""
     if path.suffix == ".mxl":
         with zipfile.ZipFile(path) as archive:
             container = ElementTree.fromstring(archive.read("META-INF/container.xml"))

@@ -72,7 +72,7 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_string("data", None, sources, flag_values=own)
     for name, meaning in {
         "keys": f"88, 64 or 49 (default {default.keys})",
-        "steps_per_beat": f"of the grid that notes are rounded to (default {default.steps_per_beat})",
+        "steps_per_beat": f"of the grid for rounding notes (default {default.steps_per_beat})",
         "downsample": f"grid steps that make one step of the roll (default {default.downsample})",
         "ticks_per_beat": "in place of each file's own, where that is not the music's beat",
     }.items():

@@ -9,6 +9,7 @@ from data_pipeline.works import Work, label_works
 SPLITS = ("train", "valid", "test")
 SPLIT_SPELLINGS = {**{split: split for split in SPLITS}, "val": "valid", "validation": "valid"}
 _HELD_OUT_SHARE = 0.1  # for valid, and again for test
+_MANY_FILES = 20
 
 
 def make_split(works: Sequence[Work], groups: Sequence[str]) -> list[str]:
@@ -18,21 +19,23 @@ def make_split(works: Sequence[Work], groups: Sequence[str]) -> list[str]:
         members[label].append(file)
 
     parts: dict[str, list[list[int]]] = {split: [] for split in SPLITS}
-    draws = [(_draw(files, works, groups), files) for files in members.values()]
-    for draw, files in sorted(draws):
-        tenth = int(draw / _HELD_OUT_SHARE)
-        parts[{0: "test", 1: "valid"}.get(tenth, "train")].append(files)
-    for part in parts.values():
+    for draw, files in sorted((_draw(files, works, groups), files) for files in members.values()):
+        held_out = "test" if draw < _HELD_OUT_SHARE else "valid"
+        parts[held_out if draw < 2 * _HELD_OUT_SHARE else "train"].append(files)
+    for split in SPLITS:  # in a small corpus, chance may leave a part empty
         fullest = max(parts.values(), key=len)
-        if not part and len(fullest) > (part is not parts["train"]):
-            part.append(fullest.pop(0))
+        can_spare = len(fullest) > 1 or (split == "train" and fullest)
+        if not parts[split] and can_spare:
+            parts[split].append(fullest.pop(0))
 
     split_of = {file: split for split in SPLITS for files in parts[split] for file in files}
     return [split_of[file] for file in range(len(works))]
 
 
 def _draw(files: list[int], works: Sequence[Work], groups: Sequence[str]) -> float:
-    """A number in [0, 1) from a work's group name or longest file, which excerpts do not change."""
+    """A number in [0, 1] from a work's group name, or else from its longest file."""
+    if len(files) > max(_MANY_FILES, len(works) / 3):
+        return 1.0  # held out, this one work would swamp the scores and starve the training
     if names := [groups[file] for file in files if groups[file]]:
         seed = min(names).encode()
     else:

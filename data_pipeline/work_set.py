@@ -53,7 +53,7 @@ class WorkSet:
 
     def _resembles(self, work: Work, index: HashIndex) -> bool:
         """Applies the rule to the hashes under each ceiling, which are known on both sides."""
-        owners, shared, _ = index.vote(work.hashes)
+        owners, shared, _ = index.match(work.hashes)
         ceilings = self.ceilings[owners]
         fewer = np.minimum(self.lengths[owners], work.hashes.searchsorted(ceilings, "right"))
         telling = (shared > 1) | (ceilings == _NO_CEILING)  # one hit in a sample may be a scale

@@ -6,6 +6,7 @@ Models store these hashes, so how they are computed must never change.
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt32, UInt64
@@ -18,7 +19,7 @@ ONE_IN = 5  # 20%, in a form that keeps comparisons exact
 DIGEST_BYTES = 8
 
 # Stock figures, such as scales, lie in thousands of files. These keep the search linear.
-_LOOKUPS_A_FILE = 50_000
+_LOOKUPS_A_FILE = 20_000
 _FEW_FILES = 16
 
 
@@ -50,6 +51,14 @@ class Work:
         return int(np.count_nonzero(other.hashes.take(places, mode="clip") == self.hashes))
 
 
+class Matches(NamedTuple):
+    """The sets that hold any of some hashes. The two bounds differ only through stock figures."""
+
+    owners: Int[np.ndarray, "C"]
+    at_least: Int[np.ndarray, "C"]  # of the hashes are in each
+    at_most: Int[np.ndarray, "C"]
+
+
 class HashIndex:
     """Finds which of many sets of hashes hold a given hash."""
 
@@ -62,21 +71,21 @@ class HashIndex:
         pairs.sort()
         self._pairs = pairs
 
-    def vote(
-        self, hashes: UInt32[np.ndarray, "S"]
-    ) -> tuple[Int[np.ndarray, "C"], Int[np.ndarray, "C"], int]:
-        """The sets that hold any of `hashes`, how many each holds, and how many more it may hold.
-
-        The last is 0 unless so many sets hold some hashes that only the first of them were counted.
-        """
+    def match(self, hashes: UInt32[np.ndarray, "S"]) -> Matches:
+        """Of a hash that very many sets hold, only the first holders are looked at."""
         lowest = hashes.astype(np.uint64) << 32
         first = self._pairs.searchsorted(lowest)
         holders = self._pairs.searchsorted(lowest | 0xFFFF_FFFF) - first
-        common = np.count_nonzero(holders > _FEW_FILES)
-        counted = np.minimum(holders, max(_FEW_FILES, _LOOKUPS_A_FILE // max(int(common), 1)))
+        common = max(int(np.count_nonzero(holders > _FEW_FILES)), 1)
+        counted = np.minimum(holders, max(_FEW_FILES, _LOOKUPS_A_FILE // common))
         places = np.arange(counted.sum()) + (first - counted.cumsum() + counted).repeat(counted)
-        owners, votes = np.unique(self._pairs[places].astype(np.uint32), return_counts=True)
-        return owners.astype(np.int64), votes, int(np.count_nonzero(counted < holders))
+        found = self._pairs[places].astype(np.uint32)
+        owners, at_least = np.unique(found, return_counts=True)
+
+        crowded = counted < holders
+        seen_in_crowd = np.sort(found[crowded.repeat(counted)])
+        seen = seen_in_crowd.searchsorted(owners, "right") - seen_in_crowd.searchsorted(owners)
+        return Matches(owners, at_least, at_least + crowded.sum() - seen)
 
 
 def label_works(works: Sequence[Work], groups: Sequence[str]) -> Int[np.ndarray, "N"]:
@@ -94,12 +103,12 @@ def label_works(works: Sequence[Work], groups: Sequence[str]) -> Int[np.ndarray,
     for file in distinct.tolist():
         work = works[file]
         needed = len(work.hashes) / ONE_IN
-        owners, votes, uncounted = index.vote(work.hashes)
-        partition.join(file, distinct[owners[votes >= needed]])
-        apart = partition.labels[distinct[owners]] != partition.labels[file]
-        doubtful = apart & (votes + uncounted >= needed)
-        likeliest = distinct[owners[doubtful][np.argsort(-votes[doubtful], kind="stable")]]
-        for other in likeliest[:_FEW_FILES].tolist():
+        owners, at_least, at_most = index.match(work.hashes)
+        others = distinct[owners]
+        partition.join(file, others[at_least >= needed])
+        doubtful = (at_most >= needed) & (partition.labels[others] != partition.labels[file])
+        likeliest = np.lexsort((-at_least[doubtful], -at_most[doubtful]))[:_FEW_FILES]
+        for other in others[doubtful][likeliest].tolist():
             if work.count_shared(works[other]) >= needed:
                 partition.join(file, [other])
     return partition.labels

@@ -1,0 +1,66 @@
+"""MIDI files built byte by byte, so that tests do not depend on any writer."""
+
+import struct
+
+import numpy as np
+from hypothesis import settings
+
+from data_pipeline.events import parse_events
+from data_pipeline.notes import to_notes
+
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+END = b"\xff\x2f\x00"
+
+
+def number(value):
+    groups = [value >> shift & 127 for shift in range(0, max(value.bit_length(), 1), 7)]
+    return bytes([*(group | 128 for group in groups[:0:-1]), groups[0]])
+
+
+def on(pitch, velocity=80, channel=0):
+    return bytes([0x90 + channel, pitch, velocity])
+
+
+def off(pitch, channel=0):
+    return bytes([0x80 + channel, pitch, 0])
+
+
+def tempo(microseconds):
+    return b"\xff\x51\x03" + microseconds.to_bytes(3, "big")
+
+
+def track(events, end=END, extra_length=0):
+    """From (delta, event) pairs."""
+    body = b"".join(number(delta) + event for delta, event in events) + (end and b"\0" + end)
+    return b"MTrk" + struct.pack(">I", len(body) + extra_length) + body
+
+
+def smf(*tracks, division=100, form=1, declared=None):
+    count = len(tracks) if declared is None else declared
+    return b"MThd" + struct.pack(">IHHH", 6, form, count, division) + b"".join(tracks)
+
+
+def spans(notes, **header):
+    """A file with a track for each (pitch, start tick, end tick)."""
+    return smf(*(track([(a, on(p)), (b - a, off(p))]) for p, a, b in notes), **header)
+
+
+def melody(pitches, velocity=80):
+    """A note a beat."""
+    return smf(track([e for p in pitches for e in [(0, on(p, velocity)), (100, off(p))]]))
+
+
+def tune(seed, length=40):
+    return np.random.default_rng(seed).integers(40, 90, length).tolist()
+
+
+def notes_of(data):
+    return to_notes(parse_events(data))
+
+
+def write_files(folder, files):
+    """Writes {name: bytes, or the seed of a tune}."""
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(melody(tune(data)) if isinstance(data, int) else data)
+    return folder

@@ -1,0 +1,17 @@
+import logging
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache for each test."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("NMP_JAX_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def visible_logs(monkeypatch):
+    """A command that ran in this process earlier will have turned propagation off."""
+    monkeypatch.setattr(logging.getLogger("data_pipeline"), "propagate", True)
