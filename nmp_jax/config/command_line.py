@@ -1,0 +1,46 @@
+"""The arguments that the commands which train have in common."""
+
+import os
+from pathlib import Path
+
+from absl import flags
+
+from data_pipeline.sources import CORPUS_NAMES
+from nmp_jax.config.loading import Overrides, load_config, parse_overrides, presets
+from nmp_jax.config.schema import Config
+
+DATA_HELP = f"A folder of MIDI files, a CSV manifest, or one of: {', '.join(CORPUS_NAMES)}."
+
+
+def define_run_flags() -> flags.FlagValues:
+    own = flags.FlagValues()
+    config_help = f"A YAML file, or one of the presets: {', '.join(presets())}."
+    flags.DEFINE_string("config", None, config_help, flag_values=own)
+    flags.DEFINE_string("data", None, f"{DATA_HELP} By default, the config's.", flag_values=own)
+    flags.DEFINE_string(
+        "workdir", None, "Where results go. By default, runs/CONFIG-DATA.", flag_values=own
+    )
+    flags.DEFINE_multi_string(
+        "set", [], "Changes one key, as in train.epochs=10. Repeat it for more.", flag_values=own
+    )
+    flags.register_validator("config", bool, "give a preset's name or a YAML file", own)
+    return own
+
+
+def resolve(
+    config: str | os.PathLike[str] | Config,
+    data: str | os.PathLike[str] | None,
+    overrides: Overrides,
+) -> Config:
+    """The config to run, with a data path that holds from any folder."""
+    changes = parse_overrides(overrides) | ({} if data is None else {"data.source": str(data)})
+    loaded = load_config(config, changes)
+    path = Path(loaded.data.source).expanduser()
+    if not path.exists():
+        return loaded
+    return load_config(loaded, {"data.source": str(path.resolve())})
+
+
+def default_workdir(name: str | os.PathLike[str] | Config, config: Config) -> Path:
+    stem = config.model.name.rpartition(":")[2] if isinstance(name, Config) else Path(name).stem
+    return Path("runs", f"{stem}-{Path(config.data.source).stem}")

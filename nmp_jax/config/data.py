@@ -1,0 +1,8 @@
+"""From a config to the corpus that it names."""
+
+from data_pipeline import Corpus, load_corpus
+from nmp_jax.config.schema import Config
+
+
+def load_data(config: Config) -> Corpus:
+    return load_corpus(config.data.source, config.data.roll)

@@ -1,0 +1,164 @@
+"""From a preset or a YAML file, and `a.b=v` overrides, to a checked `Config`."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.reader import ReaderError
+
+from data_pipeline.errors import UserError, nearest
+from nmp_jax.config.schema import MODELS, Config
+
+MAX_FILE_BYTES = 1 << 20
+Settings = dict[str, Any]  # flat: {"train.epochs": 5}
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+class ConfigError(UserError):
+    """A config cannot be read, or holds an unknown key or a bad value."""
+
+
+def load_config(
+    config: str | os.PathLike[str] | Config | None = None, overrides: Overrides = ()
+) -> Config:
+    """Reads a preset's name or a YAML path; `overrides` are `"a.b=v"` strings or a mapping."""
+    settings = flatten(config) if isinstance(config, Config) else read_settings(config)
+    return validate(settings | parse_overrides(overrides))
+
+
+def presets() -> dict[str, Path]:
+    """The presets by name: in the package when installed from a wheel, else in `configs/`."""
+    here = Path(__file__).resolve().parent
+    folder = here / "presets" if (here / "presets").is_dir() else here.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_settings(
+    name: str | os.PathLike[str] | None, extended_by: tuple[Path, ...] = ()
+) -> Settings:
+    """The settings of one file, over those of the file that it `extends`."""
+    if name is None:
+        return {}
+    beside = extended_by[-1].parent if extended_by else Path()
+    path = presets().get(str(name), beside / Path(name).expanduser()).resolve()
+    if not path.is_file():
+        raise ConfigError(
+            f'"{name}" is neither a file nor a preset; {nearest(str(name), presets())}'
+        )
+    if path in extended_by:
+        raise ConfigError(f"{path} extends itself; remove one of the `extends` lines")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is over 1 MB, so it is not a config")
+    tree = _parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(tree, dict):
+        raise ConfigError(f"{path} holds no settings; write lines such as `train.epochs: 10`")
+    parent = tree.pop("extends", None)
+    inherited = read_settings(parent and str(parent), (*extended_by, path))
+    return inherited | flatten(tree)
+
+
+def parse_overrides(overrides: Overrides) -> Settings:
+    if isinstance(overrides, Mapping):
+        return flatten(overrides)
+    settings: Settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not text.strip():
+            raise ConfigError(f'--set "{override}" needs a key and a value, as in train.epochs=10')
+        settings |= flatten({key.strip(): _parse_yaml(text, f"--set {key}")})
+    return settings
+
+
+def flatten(tree: BaseModel | Mapping[str, Any]) -> Settings:
+    """`{"train": {"epochs": 5}}` and `{"train.epochs": 5}` are the same setting."""
+    settings: Settings = {}
+    top = tree.model_dump(mode="json") if isinstance(tree, BaseModel) else tree
+    for name, value in top.items():
+        if name in Config.model_fields and (value is None or isinstance(value, Mapping)):
+            found = {f"{name}.{key}": item for key, item in (value or {}).items()}
+        else:
+            found = {str(name): value}
+        if twice := found.keys() & settings.keys():
+            raise ConfigError(f"{min(twice)} is set twice; keep one")
+        settings |= found
+    return settings
+
+
+def validate(settings: Settings) -> Config:
+    tree: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        if section not in Config.model_fields or not name:
+            raise _unknown_key(key, _keys(settings))
+        tree.setdefault(section, {})[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise _explain(error.errors()[0], settings) from None
+
+
+def to_yaml(config: Config) -> bytes:
+    """The whole config, defaults included, as a file that `load_config` reads back."""
+    yaml, text = YAML(pure=True), io.BytesIO()
+    yaml.dump(config.model_dump(mode="json"), text)
+    return text.getvalue()
+
+
+def _parse_yaml(text: bytes | str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)  # YAML 1.2, where 1e-3 is a number
+    except ReaderError as error:
+        raise ConfigError(
+            f"{origin} is not plain text at byte {error.position}; save it as UTF-8"
+        ) from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        problem = str(getattr(error, "problem", error))
+        mend = "; indent with spaces, not tabs" if "\\t" in problem else ""
+        raise ConfigError(f"{origin} is not valid YAML{where}: {problem}{mend}") from None
+
+
+def _sections(settings: Settings) -> dict[str, Any]:
+    model = MODELS.get(str(settings.get("model.name")), MODELS["recurrent"])
+    return {name: field.annotation for name, field in Config.model_fields.items()} | {
+        "model": model
+    }
+
+
+def _keys(settings: Settings) -> list[str]:
+    return [
+        f"{name}.{key}" for name, kind in _sections(settings).items() for key in kind.model_fields
+    ]
+
+
+def _unknown_key(key: str, valid: list[str]) -> ConfigError:
+    # A right name in the wrong section is a likelier slip than a similar name in the right one.
+    misplaced = [name for name in valid if name.split(".")[1] == key.split(".")[-1]]
+    hint = f'did you mean "{misplaced[0]}"?' if misplaced else nearest(key, valid)
+    return ConfigError(f'unknown key "{key}"; {hint}')
+
+
+def _explain(error: Mapping[str, Any], settings: Settings) -> ConfigError:
+    section, *rest = error["loc"]
+    names = rest[1:2] if section == "model" else rest[:1]  # pydantic puts the model's kind first
+    key, message = ".".join([section, *names]), error["msg"].removeprefix("Value error, ")
+    if not names:
+        return ConfigError(message)
+    if error["type"] == "extra_forbidden":
+        return _unknown_key(key, _keys(settings))
+    value = error["input"]
+    if error["type"] == "literal_error":
+        choices = get_args(_sections(settings)[section].model_fields[names[0]].annotation)
+        message = nearest(str(value), choices)
+    shown = (
+        f"a {type(value).__name__}"
+        if isinstance(value, list | dict)
+        else json.dumps(value, default=str)
+    )
+    return ConfigError(f"{key} is {shown}; {message.replace('Input should', 'it should')}")

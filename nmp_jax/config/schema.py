@@ -1,0 +1,164 @@
+"""Every config key, with its type, range and default. The defaults are the thesis's LSTM."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from data_pipeline import KEYBOARDS, RollSettings
+from data_pipeline.errors import nearest
+
+IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
+MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits on the device
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _keyboard(keys: int) -> int:
+    if keys not in KEYBOARDS:
+        raise ValueError(f"choose from {', '.join(map(str, KEYBOARDS))}")
+    return keys
+
+
+def _named(built_in: Iterable[str]) -> AfterValidator:
+    """Accepts the name of something of ours, or the import path of something of the user's."""
+
+    def check(name: str) -> str:
+        if name in built_in or IMPORT_PATH.fullmatch(name):
+            return name
+        ours = f"{nearest(name, built_in)} " if built_in else ""
+        raise ValueError(f"{ours}(name your own as package.module:name)")
+
+    return AfterValidator(check)
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_not_boolean)]
+Positive = Annotated[Real, Field(gt=0)]
+Count = Annotated[Whole, Field(ge=1, le=MAX_STEPS)]
+Width = Annotated[Whole, Field(ge=1, le=16_384)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class FeedforwardConfig(Section):
+    name: Literal["feedforward"]
+    units: Width = 32
+    output_bias: Real = 0.0
+
+
+class RecurrentConfig(Section):
+    name: Literal["recurrent"] = "recurrent"
+    cell: Annotated[str, _named(("rnn", "gru", "lstm"))] = "lstm"
+    units: Width = 128
+    bottleneck: Width = 64
+    output_bias: Real = 0.0
+
+
+MODELS: dict[str, type[Section]] = {"feedforward": FeedforwardConfig, "recurrent": RecurrentConfig}
+
+
+class OwnModelConfig(Section):
+    """A user's model. Its other keys are the fields of its class, checked when that is imported."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Annotated[str, _named(MODELS)]
+
+
+def _model_kind(model: Any) -> str:
+    name = model.get("name", "recurrent") if isinstance(model, dict) else getattr(model, "name", "")
+    return str(name) if str(name) in MODELS else "own"
+
+
+ModelConfig = Annotated[
+    Annotated[FeedforwardConfig, Tag("feedforward")]
+    | Annotated[RecurrentConfig, Tag("recurrent")]
+    | Annotated[OwnModelConfig, Tag("own")],
+    Discriminator(_model_kind),
+]
+
+
+class DataConfig(Section):
+    source: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] = "chorales"
+    keys: Annotated[Whole, AfterValidator(_keyboard)] = 64
+    steps_per_beat: Annotated[Whole, Field(ge=1, le=960)] = 24
+    downsample: Annotated[Whole, Field(ge=1, le=960)] = 12
+    ticks_per_beat: Annotated[Whole, Field(ge=1, le=32_767)] | None = None
+    window: Annotated[Whole, Field(ge=1, le=256)] = 10
+    run_length: Annotated[Whole, Field(ge=1, le=16_384)] = 100
+    transpose: Annotated[Whole, Field(ge=0, le=24)] = 5
+
+    @property
+    def roll(self) -> RollSettings:
+        return RollSettings(self.keys, self.steps_per_beat, self.downsample, self.ticks_per_beat)
+
+
+class TrainConfig(Section):
+    epochs: Count = 500
+    max_steps: Count | None = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    batch_size: Annotated[Whole, Field(ge=1, le=2**18)] = 64
+    learning_rate: Positive = 1e-3
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule_steps: Count | None = None
+    warmup_steps: Annotated[Whole, Field(ge=0, le=MAX_STEPS)] = 0
+    weight_decay: Annotated[Real, Field(ge=0)] = 0.0
+    dropout: Annotated[Real, Field(ge=0, lt=1)] = 0.0
+    adam_epsilon: Positive = 1e-7
+    patience: Count | None = None
+    validate_steps: Count | None = None
+    validate_minutes: Positive | None = None
+    validate_windows: Count = 200_000
+    checkpoint_steps: Count | None = None
+    checkpoint_minutes: Positive = 0.5
+
+    @model_validator(mode="after")
+    def _decay_has_a_length(self) -> Self:
+        if self.schedule != "constant" and self.schedule_steps is None:
+            raise ValueError(
+                f"a {self.schedule} schedule needs its length: set train.schedule_steps"
+            )
+        return self
+
+
+class ScanConfig(Section):
+    implementation: Literal["auto", "reference", "xla", "kernel"] = "auto"
+    precision: Literal["mixed", "float32"] = "mixed"
+
+
+class EvalConfig(Section):
+    ranked_notes: Annotated[Whole, Field(ge=1, le=max(KEYBOARDS))] = 3
+    metrics: Annotated[
+        tuple[Annotated[str, _named(())], ...],
+        BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+    ] = ()
+
+
+class Config(Section):
+    model: ModelConfig = RecurrentConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    scan: ScanConfig = ScanConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @property
+    def target(self) -> dict[str, Any]:
+        """The keys that decide what is predicted. Scores can be compared only where they agree."""
+        names = ("source", "keys", "steps_per_beat", "downsample", "ticks_per_beat", "window")
+        return {f"data.{name}": getattr(self.data, name) for name in names}
