@@ -1,0 +1,20 @@
+"""Scores for predicted piano rolls. Arrays are [N windows, W horizons, K keys] throughout."""
+
+from nmp_jax.metrics.auc import ExactAuc, HistogramAuc, auc, auc_accumulator
+from nmp_jax.metrics.consonance import consonance
+from nmp_jax.metrics.counts import Counts, count
+from nmp_jax.metrics.thresholds import THRESHOLDS, best_threshold, ranks, threshold_histogram
+
+__all__ = [
+    "THRESHOLDS",
+    "Counts",
+    "ExactAuc",
+    "HistogramAuc",
+    "auc",
+    "auc_accumulator",
+    "best_threshold",
+    "consonance",
+    "count",
+    "ranks",
+    "threshold_histogram",
+]

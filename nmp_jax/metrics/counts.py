@@ -1,0 +1,49 @@
+"""Precision, recall and F1, from counts that are pooled first and divided last. 0/0 is 0."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+
+def ratio(part: ArrayLike, whole: ArrayLike, undefined: float = 0.0) -> Float[np.ndarray, "..."]:
+    whole = np.asarray(whole)
+    return np.where(whole > 0, np.asarray(part) / np.where(whole > 0, whole, 1), undefined)
+
+
+class Counts(NamedTuple):
+    """Integer arrays of one shape. Add up blocks on the host, in 64 bits."""
+
+    hits: Any
+    predicted: Any
+    actual: Any
+
+    def pooled(self, axis: int | None = None) -> "Counts":
+        return Counts(*(np.sum(np.asarray(cells), axis, np.int64) for cells in self))
+
+    @property
+    def precision(self) -> Float[np.ndarray, "..."]:
+        return ratio(self.hits, self.predicted)
+
+    @property
+    def recall(self) -> Float[np.ndarray, "..."]:
+        return ratio(self.hits, self.actual)
+
+    @property
+    def f1(self) -> Float[np.ndarray, "..."]:
+        return ratio(2 * self.hits, self.predicted + self.actual)
+
+    def auc(self, windows: int) -> Float[np.ndarray, "..."]:
+        """The AUC of an on/off output: the mean of its true positive and negative rates."""
+        false_positive_rate = ratio(self.predicted - self.hits, windows - self.actual, np.nan)
+        return (ratio(self.hits, self.actual, np.nan) + 1 - false_positive_rate) / 2
+
+
+@jax.jit
+def count(predicted: Bool[Array, "N W K"], actual: Bool[Array, "N W K"]) -> Counts:
+    """Counts over the windows, for each horizon and pitch."""
+    return Counts(
+        *(jnp.sum(cells, 0, jnp.int32) for cells in (predicted & actual, predicted, actual))
+    )

@@ -1,0 +1,17 @@
+"""Gap-filling models and baselines."""
+
+from nmp_jax.models.base import Dropout, GapModel, slide
+from nmp_jax.models.baselines import BASELINES
+from nmp_jax.models.building import build_model
+from nmp_jax.models.feedforward import Feedforward
+from nmp_jax.models.recurrent import RecurrentModel
+
+__all__ = [
+    "BASELINES",
+    "Dropout",
+    "Feedforward",
+    "GapModel",
+    "RecurrentModel",
+    "build_model",
+    "slide",
+]

@@ -1,0 +1,81 @@
+"""What a gap-filling model is, and the pieces that such models share."""
+
+import dataclasses
+import zlib
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Key, Shaped
+
+from nmp_jax.config.schema import ScanConfig
+from nmp_jax.scan import product_dtype
+
+State = Any  # a pytree of fixed shape, whose arrays have the batch as their first axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout:
+    """Dropout whose rate is an array and whose masks depend on the row, not on the device."""
+
+    rate: Float[Array, ""] | float = 0.0
+    row_keys: Key[Array, "B"] | None = None
+
+    def __call__(self, values: Float[Array, "T B ..."], name: str) -> Float[Array, "T B ..."]:
+        """`name` tells the places apart: two calls with one name use the same mask."""
+        if self.row_keys is None:
+            return values
+
+        def drop(key: Key[Array, ""], row: Float[Array, "T ..."]) -> Float[Array, "T ..."]:
+            key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+            kept = jax.random.bernoulli(key, 1 - self.rate, row.shape)
+            return jnp.where(kept, row / (1 - self.rate), 0).astype(row.dtype)
+
+        return jax.vmap(drop, (0, 1), 1)(self.row_keys, values)
+
+
+class GapModel(nn.Module):
+    """Reads a roll a chunk at a time, and after each step predicts the next `window` steps.
+
+    Training, evaluation and streaming all call this one function, with different chunk lengths.
+    """
+
+    keys: int
+    window: int
+    scan: ScanConfig
+
+    def start(self, lead_in: Float[Array, "W-1 B K"]) -> State:
+        """The state after the steps that come before a piece's first prediction."""
+        return lead_in.swapaxes(0, 1)
+
+    def __call__(
+        self, state: State, steps: Float[Array, "T B K"], dropout: Dropout
+    ) -> tuple[State, Float[Array, "T B W K"]]:
+        """The new state, and for each step the logits of the `window` steps that follow it."""
+        raise NotImplementedError
+
+    def dense(self, units: int, name: str, bias: float = 0.0) -> nn.Dense:
+        """A dense layer with Keras's initial values, in the run's precision."""
+        return nn.Dense(
+            units,
+            dtype=product_dtype(self.scan.precision),
+            precision="highest" if self.scan.precision == "float32" else None,
+            kernel_init=nn.initializers.glorot_uniform(),
+            bias_init=nn.initializers.constant(bias),
+            name=name,
+        )
+
+
+def windows_of(steps: Shaped[Array, "T+W-1 B K"], window: int) -> Shaped[Array, "T B W K"]:
+    """Every stretch of `window` consecutive steps."""
+    length = len(steps) - window + 1
+    return jnp.stack([steps[offset : offset + length] for offset in range(window)], 2)
+
+
+def slide(
+    history: Float[Array, "B W-1 K"], steps: Float[Array, "T B K"]
+) -> tuple[Float[Array, "B W-1 K"], Float[Array, "T B W K"]]:
+    """The next history, and the window that ends at each new step."""
+    joined = jnp.concatenate([history.swapaxes(0, 1), steps])
+    return joined[len(steps) :].swapaxes(0, 1), windows_of(joined, history.shape[1] + 1)
