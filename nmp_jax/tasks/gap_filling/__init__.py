@@ -1,0 +1,1 @@
+"""Gap filling: from the steps heard so far, predict the next few."""

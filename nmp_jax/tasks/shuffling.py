@@ -1,0 +1,29 @@
+"""A shuffled order that is computed where it is needed, so no epoch is sorted or stored."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Key, UInt32
+
+ROUNDS = 48  # a round moves half of the items, so this is ample for 2^31 of them
+
+
+def shuffled(key: Key[Array, ""], positions: Int[Array, "B"], size: int) -> Int[Array, "B"]:
+    """The items at `positions` of a random permutation of `range(size)`.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012).
+    """
+
+    def swap_or_not(item: UInt32[Array, "B"], bits: UInt32[Array, "2"]) -> tuple[Array, None]:
+        pivot, salt = bits[0] % size, bits[1]
+        partner = jnp.where(pivot >= item, pivot - item, pivot + size - item)
+        swap = _mix(jnp.maximum(item, partner) ^ salt) >> 31 == 1
+        return jnp.where(swap, partner, item), None
+
+    rounds = jax.random.bits(key, (ROUNDS, 2), jnp.uint32)
+    return jax.lax.scan(swap_or_not, positions.astype(jnp.uint32), rounds)[0].astype(jnp.int32)
+
+
+def _mix(word: UInt32[Array, "B"]) -> UInt32[Array, "B"]:
+    """MurmurHash3's finaliser, as far as the top bit needs it."""
+    word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)
+    return (word ^ word >> 13) * jnp.uint32(0xC2B2AE35)

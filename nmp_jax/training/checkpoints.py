@@ -1,0 +1,64 @@
+"""Orbax checkpoints of a whole population, as host arrays that restore on any devices."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from flax import serialization
+from orbax.checkpoint import v1 as ocp
+
+from data_pipeline import UserError
+from nmp_jax.tasks import Tree
+
+FORMAT = 1
+KEPT = 2  # so that a damaged newest one has a predecessor
+
+
+class Checkpoints:
+    """Each is written under a temporary name and then renamed, so a kill leaves no half of one."""
+
+    def __init__(self, checkpointer: ocp.training.Checkpointer) -> None:
+        self._checkpointer = checkpointer
+
+    @property
+    def latest(self) -> int | None:
+        return self._checkpointer.latest.step if self._checkpointer.latest else None
+
+    def save(self, number: int, tree: Tree) -> None:
+        if number == self.latest:
+            return
+        stored = {"format": FORMAT, "tree": serialization.to_state_dict(tree)}
+        try:
+            self._checkpointer.save(number, stored, force=True)
+        except ValueError as error:  # how TensorStore reports a full disk
+            raise UserError(
+                f"cannot write a checkpoint in {self._checkpointer.directory}: {str(error)[:200]}; "
+                "the earlier ones are kept, so mend that and run the same command again"
+            ) from error
+
+    def restore(self, template: Tree) -> Tree:
+        """The latest checkpoint, in the structure of `template`."""
+        place = Path(self._checkpointer.directory) / str(self.latest)
+        try:
+            stored = self._checkpointer.load()
+            if stored["format"] <= FORMAT:
+                return serialization.from_state_dict(template, stored["tree"])
+        except Exception as error:  # Orbax has no error type of its own
+            raise UserError(
+                f"the checkpoint {place} is damaged ({type(error).__name__}); "
+                "remove that folder to go on from the one before"
+            ) from error
+        raise UserError(f"{place} was written by a newer nmp_jax; upgrade to open it")
+
+
+@contextlib.contextmanager
+def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of every array's sharding
+    with ocp.training.Checkpointer(
+        folder.resolve(),
+        preservation_policy=ocp.training.preservation_policies.LatestN(KEPT),
+        cleanup_tmp_directories=True,
+        lightweight_initialize=True,
+    ) as checkpointer:
+        yield Checkpoints(checkpointer)

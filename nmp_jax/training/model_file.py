@@ -1,0 +1,90 @@
+"""A trained model as one portable file: an `.npz` of arrays with a JSON header, and no pickle."""
+
+import dataclasses
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_pipeline import UserError, WorkSet
+from data_pipeline.files import atomic_write
+from nmp_jax.config.loading import flatten, validate
+from nmp_jax.config.schema import Config
+
+FORMAT = 1
+FILE_NAME = "model.npz"  # in a work folder
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    config: Config
+    params: dict[str, Any]  # nested, as Flax holds them
+    calibration: dict[str, Any]  # chosen on validation data, such as the threshold
+    works: WorkSet  # that it was trained and validated on
+    data_fingerprint: str
+    step: int  # at which these weights were the best
+
+    def save(self, path: Path) -> None:
+        header = {
+            "format": FORMAT,
+            "config": self.config.model_dump(mode="json"),
+            "calibration": self.calibration,
+            "data_fingerprint": self.data_fingerprint,
+            "step": self.step,
+        }
+        arrays = _by_path({"params": self.params, "works": self.works.to_arrays()})
+        arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+        with atomic_write(path) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+
+
+def load_model(model: str | os.PathLike[str]) -> TrainedModel:
+    """Opens a work folder's best model, or a model file."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        path /= FILE_NAME
+        if not path.exists():
+            raise UserError(
+                f"{model} holds no model yet; run `python -m nmp_jax.train` to make one"
+            )
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            header = json.loads(file["header"].tobytes())
+            if header["format"] > FORMAT:
+                raise UserError(f"{path} was written by a newer nmp_jax; upgrade to open it")
+            arrays = _nested(dict(file))
+        return TrainedModel(
+            config=validate(flatten(header["config"])),
+            params=arrays.get("params", {}),
+            calibration=header["calibration"],
+            works=WorkSet.from_arrays(arrays["works"]),
+            data_fingerprint=header["data_fingerprint"],
+            step=header["step"],
+        )
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path} is damaged, or is not an nmp_jax model file") from error
+
+
+def _by_path(tree: dict[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    for name, value in tree.items():
+        path = prefix + name
+        arrays |= (
+            _by_path(value, f"{path}/") if isinstance(value, dict) else {path: np.asarray(value)}
+        )
+    return arrays
+
+
+def _nested(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, array in arrays.items():
+        *parents, name = path.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = array
+    return tree

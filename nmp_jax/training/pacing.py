@@ -1,0 +1,85 @@
+"""When the host steps in: to validate, save, show progress or stop."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+from nmp_jax.config.schema import MAX_STEPS, TrainConfig
+
+LONGEST_UNVALIDATED = 5000  # steps
+
+
+class Cadence:
+    """Falls due at multiples of `steps`, or when `minutes` have passed."""
+
+    def __init__(self, steps: int | None, minutes: float | None) -> None:
+        self._steps, self._seconds = steps or MAX_STEPS, 60 * (minutes or math.inf)
+        self._last = time.monotonic()
+
+    @classmethod
+    def of_validation(cls, train: TrainConfig, steps_per_epoch: int) -> "Cadence":
+        usual = None if train.validate_minutes else min(steps_per_epoch, LONGEST_UNVALIDATED)
+        return cls(train.validate_steps or usual, train.validate_minutes)
+
+    def steps_left(self, step: int) -> int:
+        return self._steps - step % self._steps
+
+    def due(self, step: int) -> bool:
+        return step % self._steps == 0 or time.monotonic() - self._last >= self._seconds
+
+    def done(self) -> None:
+        self._last = time.monotonic()
+
+
+class Allowance:
+    """Keeps optional work, such as drawing pictures, to a share of the running time."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self._next = share, 0.0
+
+    def available(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._next = start + (time.monotonic() - start) / self._share
+
+
+class Stop:
+    """Notes Ctrl-C or SIGTERM, so that a loop can save before it leaves."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+
+    def leave(self) -> None:
+        if self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[Stop]:
+    """A second signal acts at once."""
+    stop = Stop()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    usual = {
+        kind: signal.getsignal(kind) for kind in (signal.SIGINT, signal.SIGTERM) if in_main_thread
+    }
+
+    def note(kind: int, frame: FrameType | None) -> None:
+        stop.signal = kind
+        signal.signal(kind, usual[signal.Signals(kind)])
+
+    for kind in usual:
+        signal.signal(kind, note)
+    try:
+        yield stop
+    finally:
+        for kind, handler in usual.items():
+            signal.signal(kind, handler)
