@@ -1,8 +1,8 @@
 """Recurrent layers on a fused GPU kernel or a tuned XLA scan. See docs/scan.md."""
 
-from nmp_jax.scan.api import scan
+from nmp_jax.scan.api import bidirectional, scan
 from nmp_jax.scan.cells import CELLS, GRU, LSTM, RNN, Cell, Gates, State, sigmoid
-from nmp_jax.scan.choice import Choice, Implementation, choose
+from nmp_jax.scan.choice import JAX_HAS_KERNEL, Choice, Implementation, choose
 from nmp_jax.scan.layer import Recurrent
 from nmp_jax.scan.target import HOPPER, INTERPRETER, TPU, Precision, Target, pretend, product_dtype
 from nmp_jax.scan.weights import Weights, initial_weights
@@ -12,6 +12,7 @@ __all__ = [
     "GRU",
     "HOPPER",
     "INTERPRETER",
+    "JAX_HAS_KERNEL",
     "LSTM",
     "RNN",
     "TPU",
@@ -24,6 +25,7 @@ __all__ = [
     "State",
     "Target",
     "Weights",
+    "bidirectional",
     "choose",
     "initial_weights",
     "pretend",

@@ -1,14 +1,17 @@
-"""The entry point: checks the arguments, and hands them to the chosen implementation."""
+"""The entry points: they check their arguments, and hand them to the chosen implementation."""
 
+import operator
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from nmp_jax.scan.cells import Cell, State
 from nmp_jax.scan.choice import choose
-from nmp_jax.scan.reference import reference_scan
-from nmp_jax.scan.target import product_dtype
+from nmp_jax.scan.dispatch import run
+from nmp_jax.scan.target import current_target, product_dtype
 from nmp_jax.scan.weights import Weights
-from nmp_jax.scan.xla import xla_scan
 
 
 def scan(
@@ -22,10 +25,99 @@ def scan(
     implementation: str = "auto",
     precision: str = "mixed",
 ) -> tuple[Float[Array, "T B H"], State]:
-    """Runs a recurrent layer over a batch of sequences."""
-    units = weights.recurrent.shape[0]
-    inputs = jnp.asarray(inputs)
-    state = cell.zero_state(inputs.shape[1], units) if state is None else tuple(state)
-    if choose(cell, units, implementation, precision).name == "reference":
-        return reference_scan(cell, weights, inputs, state, lengths, reverse)
-    return xla_scan(cell, weights, inputs, state, lengths, reverse, product_dtype(precision))
+    """Runs a recurrent layer over a batch of sequences.
+
+    Args:
+        cell: `LSTM`, `GRU`, `RNN`, or a `Cell` of your own.
+        weights: As `initial_weights` makes them.
+        inputs: Time-major, of any real or boolean dtype.
+        state: The state before the first step; zeros if left out.
+        lengths: The number of real steps of each sequence. The steps after those, whose inputs must
+            be finite, leave the state as it is and output zeros.
+        reverse: Whether to run from each sequence's last real step to its first. The outputs keep
+            the order of the inputs. It may be traced, so `vmap` can put both ways in one launch.
+        implementation: "auto", or one of "reference", "xla" and "kernel"; see `choose`.
+        precision: "mixed" multiplies in bfloat16 on a GPU or TPU; "float32" never does.
+
+    Returns:
+        The first state after each step, in `product_dtype(precision)` (the reference is always in
+        float32), and the final state, in float32.
+    """
+    _check_layer(cell, weights, inputs)
+    batch, units = inputs.shape[1], len(weights.recurrent)
+    state = cell.zero_state(batch, units) if state is None else state
+    lengths = None if lengths is None else jnp.asarray(lengths)
+    _check_sequences(cell, batch, units, state, lengths, reverse)
+    name = choose(cell, units, implementation, precision).name
+    settings = name, cell, current_target(), product_dtype(precision)
+    return run(*settings, weights, inputs, tuple(state), lengths, reverse=reverse)
+
+
+def bidirectional(
+    cell: Cell,
+    weights: tuple[Weights, Weights],
+    inputs: Shaped[Array, "T B I"],
+    states: tuple[State, State] | None = None,
+    *,
+    lengths: Int[Array, " B"] | None = None,
+    implementation: str = "auto",
+    precision: str = "mixed",
+) -> tuple[Float[Array, "T B 2*H"], tuple[State, State]]:
+    """`scan` both ways, in one launch. Each pair is (forward, reverse); so are the outputs' halves."""
+
+    def one_way(weights: Weights, inputs: Array, state: State | None, reverse: bool | Array) -> Any:
+        return scan(
+            cell,
+            weights,
+            inputs,
+            state,
+            lengths=lengths,
+            reverse=reverse,
+            implementation=implementation,
+            precision=precision,
+        )
+
+    # Giving each way its own inputs makes the projection one batched product, with no transpose.
+    ways = [*zip(weights, (inputs, inputs), states or (None, None), (False, True), strict=True)]
+    if current_target().platform == "cpu":  # two independent loops can take a core each
+        results = [one_way(*way) for way in ways]
+    else:
+        both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
+        results = [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
+    outputs, finals = zip(*results, strict=True)
+    return jnp.concatenate(outputs, axis=-1), finals
+
+
+def _check_layer(cell: Cell, weights: Weights, inputs: Array) -> None:
+    if not isinstance(cell, Cell):
+        raise TypeError(f"cell must be a Cell, such as nmp_jax.scan.LSTM, not {cell!r}")
+    if inputs.ndim != 3:
+        raise ValueError(f"inputs must be [steps, batch, features], not {inputs.shape}")
+    features, units = inputs.shape[-1], len(weights.recurrent)
+    width = cell.gates * units
+    expected = (
+        (features, width),
+        (units, width),
+        (width,),
+        (width,) if cell.recurrent_bias else None,
+    )
+    for name, array, shape in zip(Weights._fields, weights, expected, strict=True):
+        if (given := None if array is None else array.shape) != shape:
+            raise ValueError(
+                f"weights.{name} must be {shape} for {cell.name} with {features} features and "
+                f"{units} units, not {given}"
+            )
+
+
+def _check_sequences(
+    cell: Cell, batch: int, units: int, state: State, lengths: Array | None, reverse: bool | Array
+) -> None:
+    shapes = [jnp.shape(x) for x in state] if isinstance(state, tuple | list) else "a bare array"
+    if shapes != [(batch, units)] * cell.states:
+        raise ValueError(
+            f"state must be a tuple of {cell.states} of shape {(batch, units)}, not {shapes}"
+        )
+    if lengths is not None and (lengths.shape != (batch,) or lengths.dtype.kind not in "iu"):
+        raise ValueError(f"lengths must be {batch} integers, not {jax.typeof(lengths)}")
+    if jnp.shape(reverse) or jnp.result_type(reverse) != jnp.bool_:
+        raise ValueError(f"reverse must be one boolean, not {jax.typeof(reverse)}")

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.extend.backend import get_default_device
 from jax.typing import DTypeLike
 
 from data_pipeline.errors import UserError, nearest
@@ -53,7 +54,7 @@ def current_target() -> Target:
 
 
 def real_target() -> Target:
-    device = jax.local_devices()[0]
+    device = get_default_device()
     return Target(device.platform, device.device_kind, getattr(device, "compute_capability", None))
 
 

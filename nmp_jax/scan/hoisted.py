@@ -1,0 +1,141 @@
+"""What both fast scans do outside their loops over time: every product that need not wait.
+
+The input product comes before the forward loop. The backward loop yields only the gradients of the
+terms, and the gradients of both matrices are then one large product each.
+"""
+
+import functools
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from nmp_jax.scan.cells import State
+from nmp_jax.scan.weights import Weights
+from nmp_jax.scan.wiring import Wiring
+
+
+class Loops(Protocol):
+    """The sequential part of a scan. `schedule` says which steps are real, in the loops' own way."""
+
+    @property
+    def wiring(self) -> Wiring: ...
+
+    @property
+    def on_cpu(self) -> bool: ...
+
+    def forward(
+        self,
+        drive: Float[Array, "T B gates*H"],
+        recurrent: Float[Array, "H gates*H"],
+        biases: Float[Array, " terms*H"],
+        state: State,
+        schedule: Any,
+        save: bool,
+    ) -> tuple[Float[Array, "T B H"], State, Any]:
+        """Returns the first state after each step, the final state, and what `backward` needs."""
+
+    def backward(
+        self,
+        saved: Any,
+        recurrent: Float[Array, "H gates*H"],
+        schedule: Any,
+        d_outputs: Float[Array, "T B H"],
+        d_final: State,
+    ) -> tuple[Float[Array, "T B terms*H"], State]:
+        """Returns the gradients of the terms and of the initial state."""
+
+
+def product(subscripts: str, x: Array, y: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """An einsum that never lets a GPU or TPU round float32 operands to fewer bits."""
+    einsum = functools.partial(jnp.einsum, subscripts)
+
+    def in_float32(x: Array, y: Array) -> Array:
+        return einsum(x.astype(jnp.float32), y.astype(jnp.float32), precision="highest").astype(dtype)
+
+    if x.dtype == jnp.float32:
+        return in_float32(x, y)
+    # A CPU, when it stands in for an accelerator, lacks some products of bfloat16.
+    native = functools.partial(einsum, precision="default", preferred_element_type=dtype)
+    return lax.platform_dependent(x, y, cpu=in_float32, default=native)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def hoisted_scan(
+    loops: Loops,
+    weights: Weights,
+    inputs: Float[Array, "T B I"],
+    state: State,
+    schedule: Any,
+    reverse: bool | Bool[Array, ""],
+) -> tuple[Float[Array, "T B H"], State]:
+    """Products take the dtype of `inputs`. A step that is not real outputs the state it holds."""
+    return _forward(loops, weights, inputs, state, schedule, reverse, save=False)[0]
+
+
+def _forward(
+    loops: Loops,
+    weights: Weights,
+    inputs: Array,
+    state: State,
+    schedule: Any,
+    reverse: bool | Array,
+    save: bool = True,
+) -> tuple[tuple[Array, State], Any]:
+    biases = jnp.pad(weights.bias, (0, len(loops.wiring.apart) * len(weights.recurrent)))
+    if weights.recurrent_bias is not None:
+        biases += loops.wiring.to_terms(weights.recurrent_bias)
+    weights = weights._replace(
+        input=weights.input.astype(inputs.dtype), recurrent=weights.recurrent.astype(inputs.dtype)
+    )
+    drive = product("tbi,ig->tbg", inputs, weights.input, inputs.dtype)
+    outputs, final, saved = loops.forward(drive, weights.recurrent, biases, state, schedule, save)
+    return (outputs, final), (weights, inputs, state[0], schedule, reverse, outputs, saved)
+
+
+def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> tuple[Any, ...]:
+    weights, inputs, first, schedule, reverse, outputs, saved = residuals
+    wiring, width = loops.wiring, weights.bias.size
+    d_terms, d_state = loops.backward(saved, weights.recurrent, schedule, *cotangents)
+
+    first = first[None].astype(outputs.dtype)
+    previous = jnp.where(
+        reverse, jnp.concatenate([outputs[1:], first]), jnp.concatenate([first, outputs[:-1]])
+    )
+    d_biases = d_terms.sum((0, 1), dtype=jnp.float32)
+    d_input, d_recurrent = _matrix_gradients(loops, inputs, previous, d_terms, width)
+    d_weights = Weights(
+        input=d_input,
+        recurrent=wiring.to_gates(d_recurrent),
+        bias=d_biases[:width],
+        recurrent_bias=wiring.to_gates(d_biases) if wiring.cell.recurrent_bias else None,
+    )
+    # The compiler drops this product where nothing needs the inputs' gradient.
+    d_inputs = product("tbg,ig->tbi", d_terms[..., :width], weights.input, inputs.dtype)
+    return d_weights, d_inputs, d_state, None, None
+
+
+hoisted_scan.defvjp(_forward, _backward)
+
+
+def _matrix_gradients(
+    loops: Loops,
+    inputs: Float[Array, "T B I"],
+    previous: Float[Array, "T B H"],
+    d_terms: Float[Array, "T B terms*H"],
+    width: int,
+) -> tuple[Float[Array, "I gates*H"], Float[Array, "H terms*H"]]:
+    inputs, previous, d_terms = (x.reshape(-1, x.shape[-1]) for x in (inputs, previous, d_terms))
+    if not loops.on_cpu:
+        return product("ri,rg->ig", inputs, d_terms[:, :width]), product(
+            "rh,rg->hg", previous, d_terms
+        )
+    # XLA's CPU products want the summed axis last in the left operand. The barriers make one fast
+    # transpose serve both, where XLA would fuse a slow one into whatever made each operand.
+    pin = lax.optimization_barrier
+    transposed = pin(d_terms).T
+    d_input = pin(product("gr,ri->gi", transposed[:width], inputs))
+    return d_input.T, pin(product("gr,rh->gh", transposed, previous)).T
