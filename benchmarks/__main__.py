@@ -1,0 +1,39 @@
+"""Times nmp_jax beside its peers, in one run, on whichever device is there.
+
+Example:
+  python -m benchmarks --only=thesis_layer,stylenet_layer --plot=speed.svg
+"""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from data_pipeline.command import run_command
+from data_pipeline.errors import UserError
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_list("only", [], "The rows to run, by name; all if left out.", flag_values=FLAGS)
+flags.DEFINE_bool("json", False, "Print JSON, with each row's fastest peer.", flag_values=FLAGS)
+flags.DEFINE_string("plot", None, "An .svg or .png file to draw the run in.", flag_values=FLAGS)
+
+
+def main(options: flags.FlagValues) -> None:
+    from benchmarks import plot, registry, table  # here, so that --help need not wait for JAX
+
+    if options.plot and Path(options.plot).suffix not in plot.FORMATS:
+        raise UserError(f'--plot is "{options.plot}"; end it in {" or ".join(plot.FORMATS)}')
+    if importlib.util.find_spec("torch") is None:
+        raise UserError("the benchmarks need PyTorch; run pip install -e '.[benchmarks]'")
+    rows = {}
+    for name, row in registry.measure(options.only):
+        print(f"{name}: {row.speedup:.2f}× {row.fastest_peer}", file=sys.stderr)
+        rows[name] = row
+    print(table.as_json(rows) if options.json else table.as_table(rows))
+    if options.plot:
+        plot.draw(rows, Path(options.plot))
+
+
+if __name__ == "__main__":
+    run_command(main, FLAGS, __doc__)

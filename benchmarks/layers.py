@@ -1,0 +1,68 @@
+"""The layer rows: three cells, short and long sequences, small and large batches, odd widths."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+from benchmarks.layer_contenders import (
+    Work,
+    compiled,
+    flax_layer,
+    lax_scan_layer,
+    our_layer,
+    torch_layer,
+)
+from benchmarks.timing import OUR_XLA_SCAN, OURS, Row, compare
+from nmp_jax.scan import CELLS, choose
+
+_UNROLL = 8
+_THESIS = Work("lstm", steps=200, batch=64, features=640, units=128)
+
+
+def time_layer(work: Work, **on_cpu: int) -> Row:
+    """`on_cpu` has the sizes that are smaller there."""
+    platform = jax.default_backend()
+    work = dataclasses.replace(work, **on_cpu) if platform == "cpu" else work  # type: ignore[arg-type]
+    layers = {
+        OURS: our_layer(work, "auto"),
+        f"lax.scan unrolled {_UNROLL}": lax_scan_layer(work, _UNROLL),
+        "flax.linen.RNN": flax_layer(work, 1 if platform == "cpu" else _UNROLL),
+    }
+    if platform == "cpu":  # where unrolling does not always pay
+        layers["lax.scan"] = lax_scan_layer(work, 1)
+    if choose(CELLS[work.cell], work.units).name == "kernel":
+        layers[OUR_XLA_SCAN] = our_layer(work, "xla")
+    with ThreadPoolExecutor() as threads:  # compiling takes longer than timing
+        ready = threads.map(functools.partial(compiled, work), layers.values())
+        contenders = dict(zip(layers, ready, strict=True))
+    if platform == "cpu":
+        contenders["PyTorch"] = torch_layer(work, "float32")
+    if platform == "gpu":
+        for dtype in ("float32", "bfloat16", "float16"):
+            contenders[f"cuDNN {dtype}"] = torch_layer(work, dtype)
+    return compare(str(work), contenders)
+
+
+def _row(work: Work, **on_cpu: int) -> Callable[[], Row]:
+    return functools.partial(time_layer, work, **on_cpu)
+
+
+ROWS = {
+    "thesis_layer": _row(_THESIS),
+    "thesis_layer_gru": _row(dataclasses.replace(_THESIS, cell="gru"), batch=8),
+    "thesis_layer_rnn": _row(dataclasses.replace(_THESIS, cell="rnn"), batch=8),
+    "thesis_layer_inference": _row(dataclasses.replace(_THESIS, training=False), batch=16),
+    "thesis_layer_trials": _row(dataclasses.replace(_THESIS, trials=32), batch=8, trials=4),
+    "stylenet_layer": _row(Work("lstm", 200, 64, 176, 176, directions=2), batch=8),
+    "short_sequences": _row(Work("lstm", 10, 64, 128, 128)),
+    "one_long_sequence": _row(Work("lstm", 2000, 1, 128, 128), steps=1000),
+    "large_batch": _row(Work("lstm", 50, 2048, 128, 128), batch=128),
+    "gru_40_units": _row(Work("gru", 100, 20, 88, 40)),
+    "lstm_100_units": _row(Work("lstm", 100, 20, 88, 100)),
+    "rnn_150_units": _row(Work("rnn", 100, 20, 88, 150)),
+    "gru_192_units": _row(Work("gru", 100, 20, 88, 192)),
+    "lstm_256_units": _row(Work("lstm", 100, 20, 88, 256)),
+}

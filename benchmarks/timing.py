@@ -1,0 +1,106 @@
+"""Times several ways of doing one piece of work, fairly."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+OURS = "ours"
+OUR_XLA_SCAN = "our XLA scan"  # timed beside the kernel, but not a peer
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The milliseconds that one piece of work took, by who did it."""
+
+    work: str
+    device: str
+    ours_ms: float
+    peers_ms: dict[str, float]
+    xla_scan_ms: float | None = None
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers_ms, key=self.peers_ms.__getitem__)
+
+    @property
+    def speedup(self) -> float:
+        return self.peers_ms[self.fastest_peer] / self.ours_ms
+
+
+class Contender(NamedTuple):
+    """`start` does the work once, or queues it; `wait` takes its result and blocks until it ends."""
+
+    start: Callable[[], Any]
+    wait: Callable[[Any], Any]
+
+
+def jax_contender(function: Callable[..., Any], *args: Any) -> Contender:
+    return Contender(lambda: function(*args), jax.block_until_ready)
+
+
+def torch_contender(function: Callable[[], Any]) -> Contender:
+    """On a GPU, replays `function` as a CUDA graph, so that Python does not slow the peer down."""
+    import torch
+
+    if torch_device() == "cpu":
+        return Contender(function, lambda _: None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # capture wants its warm-up on a side stream
+        for _ in range(3):
+            function()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+
+    def replay(function: Callable[[], Any] = function) -> None:
+        graph.replay()  # the graph holds no reference to its tensors; `function` keeps them alive
+
+    return Contender(replay, lambda _: torch.cuda.synchronize())
+
+
+def torch_device() -> str:
+    """PyTorch's name for the device that JAX uses. PyTorch has none for a TPU, so stays off it."""
+    return "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
+def compare(work: str, contenders: Mapping[str, Contender], **options: Any) -> Row:
+    """Times `contenders`, of which one is named `OURS`, and one may be named `OUR_XLA_SCAN`."""
+    times = milliseconds(contenders, **options)
+    ours_ms, xla_scan_ms = times.pop(OURS), times.pop(OUR_XLA_SCAN, None)
+    return Row(work, jax.devices()[0].device_kind, ours_ms, times, xla_scan_ms)
+
+
+def milliseconds(
+    contenders: Mapping[str, Contender], rounds: int = 5, round_seconds: float = 0.1
+) -> dict[str, float]:
+    """Each contender's median time for one call.
+
+    They take turns, so that a machine's drift reaches all alike. Each turn opens with a call that
+    is not timed, which refills the caches and lets the last contender's threads stop spinning.
+    """
+    for contender in contenders.values():
+        _seconds_a_call(contender, 1)  # compiles
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            calls = math.ceil(round_seconds / _seconds_a_call(contender, 1))
+            samples[name].append(_seconds_a_call(contender, calls))
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def _seconds_a_call(contender: Contender, calls: int) -> float:
+    # An accelerator runs queued calls in order, but JAX would overlap them on a CPU's cores.
+    one_at_a_time = jax.default_backend() == "cpu"
+    began = time.perf_counter()
+    for call in range(calls):
+        result = contender.start()
+        if one_at_a_time or call == calls - 1:
+            contender.wait(result)
+        del result  # or the next call would need memory for two results
+    return (time.perf_counter() - began) / calls
