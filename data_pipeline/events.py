@@ -5,6 +5,9 @@ something to read is noted and never raised.
 """
 
 import dataclasses
+import io
+import os
+import stat
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +48,8 @@ class Events:
     def metas(self, kind: int, size: int) -> tuple[Int[np.ndarray, "M"], Int[np.ndarray, "M size"]]:
         """The ticks and contents, in time order, of the meta events of one type and length."""
         (found,) = ((self.status == META) & (self.data1 == kind) & (self.data2 == size)).nonzero()
+        if not len(found):
+            return found, found.reshape(0, size)
         found = found[self.tick[found].argsort(kind="stable")]
         places = self.offset[found, None] + np.arange(2, 2 + size)
         return self.tick[found], np.frombuffer(self.data, np.uint8)[places].astype(np.int64)
@@ -57,14 +62,17 @@ class _Track(NamedTuple):
     after_end_of_track: int | None  # a position in the file; None if there is no such event
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: str | Path) -> bytes:
     """A file's bytes, or `MidiError` with the bare cause."""
     try:
-        size = path.stat().st_size
-        if size > MAX_FILE_BYTES:
+        # pathlib and buffering would add a twentieth to the time that a small file takes.
+        status = os.stat(path)  # noqa: PTH116
+        if not stat.S_ISREG(status.st_mode):
+            raise MidiError("not a MIDI file but a folder, pipe or device; name a file")
+        if status.st_size > MAX_FILE_BYTES:
             raise MidiError(f"too large: over {MAX_FILE_BYTES >> 20} MiB; cut it into parts")
-        with path.open("rb") as file:
-            return file.read(size or MAX_FILE_BYTES)  # pipes have no size
+        with io.FileIO(path) as file:
+            return file.readall()
     except OSError as error:
         raise MidiError(f"cannot be read: {error.strerror}") from None
 
@@ -91,26 +99,31 @@ def parse_events(data: bytes) -> Events:
         ticks += [origin + tick for tick in each.ticks] if origin else each.ticks
         offsets += each.offsets
         track_ends.append(ticks[-1] if each.ticks else origin)
-    status = np.frombuffer(b"".join([each.statuses for each in tracks]), np.uint8).astype(np.int64)
-    offset = np.array(offsets, np.int64)
+    status = np.frombuffer(b"".join([each.statuses for each in tracks]), np.uint8)
+    offset = _to_array(offsets)
     padded = np.frombuffer(data + b"\0\0", np.uint8)
     data1, data2 = padded[offset], padded[1:][offset]
     has_data2 = (status & 0xE0) != PROGRAM_CHANGE  # nor has channel pressure, 0xD0
-    if ((status < SYSEX) & ((data1 | data2 * has_data2) > 127)).any():
+    if np.count_nonzero((status < SYSEX) & ((data1 | data2 * has_data2) > 127)):
         damage.append("a data byte over 127 was read as 127")
     return Events(
         data=data,
-        tick=np.array(ticks, np.int64),
+        tick=_to_array(ticks),
         track=np.arange(len(tracks)).repeat([len(each.ticks) for each in tracks]),
-        status=status,
+        status=status.astype(np.int64),
         offset=offset,
-        data1=np.minimum(data1, 127, dtype=np.int64),
-        data2=np.minimum(data2, 127, dtype=np.int64),
+        data1=np.minimum(data1, 127).astype(np.int64),
+        data2=np.minimum(data2, 127).astype(np.int64),
         track_end=np.array(track_ends[1:], np.int64),
         ticks_per_beat=ticks_per_beat,
         ticks_per_second=ticks_per_second,
         damage=tuple(damage),
     )
+
+
+def _to_array(numbers: list[int]) -> Int[np.ndarray, "E"]:
+    """Quicker than `np.array`, which inspects each element twice."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)
 
 
 def _unwrap(data: bytes) -> tuple[int, int]:

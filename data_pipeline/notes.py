@@ -42,7 +42,7 @@ class Notes:
 def read_midi(path: str | Path) -> Notes:
     """Reads a file's notes, with a warning for damage, or raises `MidiError` naming the file."""
     try:
-        events = parse_events(read_bytes(Path(path)))
+        events = parse_events(read_bytes(path))
         notes = to_notes(events)
     except MidiError as error:
         raise MidiError(f"{path}: {error}") from None

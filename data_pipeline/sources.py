@@ -6,6 +6,7 @@ from pathlib import Path
 from data_pipeline.chorales import list_chorales
 from data_pipeline.downloads import DOWNLOADS, list_download
 from data_pipeline.errors import DataError, nearest
+from data_pipeline.files import cache_folder
 from data_pipeline.listing import Entry, list_folder
 from data_pipeline.manifest import MANIFEST_SUFFIXES, list_manifest
 
@@ -25,13 +26,21 @@ def list_source(source: str | Path) -> list[Entry]:
         if name in CORPUS_NAMES:
             logger.info("reading ./%s, not the named corpus %s", name, name)
         return _list_path(path)
-    if name == "chorales":
-        return list_chorales()
-    if name in DOWNLOADS:
-        return list_download(name, DOWNLOADS[name])
+    if name == "chorales" or name in DOWNLOADS:
+        return _list_named(name)
     if name != path.stem:
         raise DataError(f"{path.absolute()} does not exist; check the path")
     raise DataError(f'"{name}" is neither a path nor a corpus; {nearest(name, CORPUS_NAMES)}')
+
+
+def _list_named(name: str) -> list[Entry]:
+    try:
+        return list_chorales() if name == "chorales" else list_download(name, DOWNLOADS[name])
+    except OSError as error:
+        raise DataError(
+            f"cannot keep {name} in {cache_folder()}: {error.strerror}; "
+            "set NMP_JAX_CACHE to a writable folder with room"
+        ) from None
 
 
 def _list_path(path: Path) -> list[Entry]:

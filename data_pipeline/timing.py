@@ -12,17 +12,23 @@ def beats_and_seconds(
     events: Events, ticks: Int[np.ndarray, "*shape"]
 ) -> tuple[Float[np.ndarray, "*shape"], Float[np.ndarray, "*shape"]]:
     """The header makes ticks proportional to one of the two, and the tempo map gives the other."""
-    changes, contents = events.metas(TEMPO, size=3)
-    microseconds = contents @ (1 << 16, 1 << 8, 1)
-    valid = microseconds > 0
-    changes = np.concatenate([[0], changes[valid]])
-    beat_seconds = np.concatenate([[DEFAULT_BEAT_SECONDS], microseconds[valid] / 1e6])
+    changes, beat_seconds = tempo_map(events)
     if events.ticks_per_beat:
         seconds = _integrate(changes, beat_seconds, ticks) / events.ticks_per_beat
         return ticks / events.ticks_per_beat, seconds
     assert events.ticks_per_second
     beats = _integrate(changes, 1 / beat_seconds, ticks) / events.ticks_per_second
     return beats, ticks / events.ticks_per_second
+
+
+def tempo_map(events: Events) -> tuple[Int[np.ndarray, "C"], Float[np.ndarray, "C"]]:
+    """The ticks at which the tempo is set, from 0, and the seconds that a beat lasts from each."""
+    ticks, contents = events.metas(TEMPO, size=3)
+    if not len(ticks):
+        return np.array([0]), np.array([DEFAULT_BEAT_SECONDS])
+    beat_seconds = contents @ (1 << 16, 1 << 8, 1) / 1e6
+    valid = beat_seconds > 0
+    return np.append(0, ticks[valid]), np.append(DEFAULT_BEAT_SECONDS, beat_seconds[valid])
 
 
 def _integrate(

@@ -39,7 +39,7 @@ def contents(corpus):
 def python(*arguments):
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
 
 
 @pytest.mark.parametrize("keys", [88, 64, 49])
@@ -211,6 +211,16 @@ def test_workers_serve_a_script_with_no_main_guard_and_nothing_heavy_is_imported
     assert result.stdout == f"set()\n{from_workers.fingerprint} 1 True\n", result.stderr
     monkeypatch.setenv("NMP_JAX_CACHE", str(tmp_path / "other"))
     assert contents(from_workers) == contents(load_corpus(folder, DEFAULT))
+
+
+def test_workers_leave_when_their_parent_is_killed():
+    script = (
+        "import os\n"
+        "from data_pipeline.parallel import map_with_progress\n"
+        "for _ in map_with_progress(bytes, [1 << 20] * 50, seconds=2, label=''):\n"
+        "    os.kill(os.getpid(), 9)\n"
+    )
+    assert python("-c", script).returncode == -9  # returns once no worker holds its output open
 
 
 def test_prepare_describes_a_corpus(tmp_path):

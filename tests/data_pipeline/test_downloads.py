@@ -124,6 +124,12 @@ def test_files_that_changed_after_the_download_are_refused(server, load_toy, cac
         load_toy("/a")
 
 
+def test_an_unwritable_cache_is_named(load_toy, cache):
+    (cache / "corpora").touch()
+    with pytest.raises(DataError, match="set NMP_JAX_CACHE"):
+        load_toy("/a")
+
+
 def test_maestros_own_table_gives_its_split(server, load_toy, caplog):
     maestro = DOWNLOADS["maestro"]
     table = (

@@ -130,6 +130,11 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, data, cause):
         read_midi(tmp_path / "bad.mid")
 
 
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(MidiError, match="folder"):
+        read_midi(tmp_path)
+
+
 def test_seconds_follow_tempo_changes_in_any_track():
     slow, fast = track([(200, tempo(1_000_000))]), track([(100, tempo(250_000))])
     notes = notes_of(smf(slow, track([(50, on(60)), (250, off(60))]), fast))
