@@ -1,18 +1,20 @@
-"""A corpus in memory: rolls, split into three parts, from a name, a folder or a manifest."""
+"""A corpus in memory: pieces, split into three parts, from a name, a folder or a manifest."""
 
 import dataclasses
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, UInt8
 
 from data_pipeline.cache import Cache, Record
-from data_pipeline.encoding import encode_files
+from data_pipeline.dynamics import Performance
+from data_pipeline.encoding import Settings, encode_files
 from data_pipeline.errors import DataError, MidiError, nearest
 from data_pipeline.listing import Entry
 from data_pipeline.rolls import RollSettings
@@ -25,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Piece:
-    """One usable file."""
+    """One usable file. Read for dynamics, it has a performance, and a roll of no steps."""
 
     name: str  # relative to the folder or manifest, with forward slashes
     split: str
@@ -35,6 +37,7 @@ class Piece:
     seconds: float  # to the end of the last note
     work: Work = dataclasses.field(repr=False)
     packed_roll: UInt8[np.ndarray, "T bytes"] = dataclasses.field(repr=False)  # by `np.packbits`
+    performance: Performance | None = dataclasses.field(default=None, repr=False)
 
     @property
     def roll(self) -> Bool[np.ndarray, "T K"]:
@@ -59,6 +62,7 @@ class Corpus:
     split_given: bool
     skipped: tuple[Skipped, ...]
     fingerprint: str  # of the files' contents, order and labels; not of their place or dates
+    refused: tuple[Skipped, ...] = ()  # readable files that `Filters` left out
 
     def part(self, split: str) -> tuple[Piece, ...]:
         """The pieces of "train", "valid" or "test"."""
@@ -67,15 +71,17 @@ class Corpus:
         return tuple(piece for piece in self.pieces if piece.split == split)
 
 
-def load_corpus(source: str | Path, settings: RollSettings) -> Corpus:
+def load_corpus(source: str | Path, settings: Settings) -> Corpus:
     """Loads a named corpus, a folder, a CSV manifest or one MIDI file.
 
+    `RollSettings` give rolls, and `Filters` give the performances that pass them.
     A bad file is logged and skipped. A given split is kept, and otherwise one is made by work.
 
     Raises:
         DataError: the source is missing or malformed, or has no usable file.
     """
     entries, records, skipped = _read(list_source(source), settings, source)
+    entries, records, refused = _sift(entries, records, source)
     works = [Work(record.arrays["work"]) for record in records]
     labelled = [
         (record.facts["digest"], entry.split, entry.genre, entry.group)
@@ -91,19 +97,42 @@ def load_corpus(source: str | Path, settings: RollSettings) -> Corpus:
             name=entry.name,
             split=split,
             genre=entry.genre,
-            keys=settings.keys,
             note_count=record.facts["notes"],
             seconds=record.facts["seconds"],
             work=work,
-            packed_roll=record.arrays["packed_roll"],
+            **_encoded(record, settings),
         )
         for entry, record, work, split in zip(entries, records, works, splits, strict=True)
     )
-    return Corpus(pieces, split_given, tuple(skipped), fingerprint)
+    return Corpus(pieces, split_given, tuple(skipped), fingerprint, tuple(refused))
+
+
+def _encoded(record: Record, settings: Settings) -> dict[str, Any]:
+    if isinstance(settings, RollSettings):
+        return {"keys": settings.keys, "packed_roll": record.arrays["packed_roll"]}
+    arrays = {field.name: record.arrays[field.name] for field in dataclasses.fields(Performance)}
+    no_roll = np.empty((0, 0), np.uint8)
+    return {"keys": 0, "packed_roll": no_roll, "performance": Performance(**arrays)}
+
+
+def _sift(
+    entries: Sequence[Entry], records: Sequence[Record], source: str | Path
+) -> tuple[list[Entry], list[Record], list[Skipped]]:
+    """Leaves out the files that the filters refused, and counts them by reason."""
+    reasons = [record.facts.get("refusal") for record in records]
+    refused = [Skipped(entry.name, why) for entry, why in zip(entries, reasons, strict=True) if why]
+    counts = Counter(each.cause for each in refused).most_common()
+    summary = "; ".join(f"{count} × {reason}" for reason, count in counts)
+    if len(refused) == len(entries):
+        raise DataError(f"the filters refuse every file of {source}: {summary}; --set those keys")
+    if refused:
+        logger.info("the filters refuse %d of %d files: %s", len(refused), len(entries), summary)
+    kept = [index for index, reason in enumerate(reasons) if not reason]
+    return [entries[index] for index in kept], [records[index] for index in kept], refused
 
 
 def _read(
-    listed: Sequence[Entry], settings: RollSettings, source: str | Path
+    listed: Sequence[Entry], settings: Settings, source: str | Path
 ) -> tuple[list[Entry], list[Record], list[Skipped]]:
     entries, records, skipped = [], [], []
     results = encode_files([entry.path for entry in listed], settings)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.cache import Cache, Record
+from data_pipeline.dynamics import Filters
 from data_pipeline.errors import MidiError
 from data_pipeline.events import parse_events, read_bytes
 from data_pipeline.notes import to_notes
@@ -17,26 +18,35 @@ from data_pipeline.works import Work
 
 _SECONDS_A_FILE, _SECONDS_A_BYTE = 5e-4, 2e-7
 
+Settings = RollSettings | Filters  # a roll for gap filling, or a performance for dynamics
 
-def encode(data: bytes, settings: RollSettings) -> Record:
+
+def encode(data: bytes, settings: Settings) -> Record:
     """All that is kept of one file. A change to what this gives needs a new `cache.VERSION`."""
     events = parse_events(data)
     notes = to_notes(events)
     if not len(notes):
         raise MidiError("; ".join(["it has no pitched notes", *events.damage]))
-    roll = to_roll(notes, settings)
+    refusal, arrays = "", {}
+    if isinstance(settings, RollSettings):
+        arrays = {"packed_roll": np.packbits(to_roll(notes, settings), axis=1)}
+    elif isinstance(kept := settings.apply(events, notes), str):
+        refusal = kept
+    else:
+        arrays = vars(kept)
     return Record(
-        arrays={"packed_roll": np.packbits(roll, axis=1), "work": Work.of(notes).hashes},
+        arrays=arrays | {"work": Work.of(notes).hashes},
         facts={
             "digest": _digest(data),
             "notes": len(notes),
             "seconds": float(notes.end_seconds.max()),
             "damage": "; ".join(events.damage),
+            "refusal": refusal,
         },
     )
 
 
-def encode_files(paths: Sequence[Path], settings: RollSettings) -> list[Record | MidiError]:
+def encode_files(paths: Sequence[Path], settings: Settings) -> list[Record | MidiError]:
     """Each file's record, or why it has none. The cache goes by contents, not names or dates."""
     cache = Cache("pieces")
     results: dict[Path, Record | MidiError] = {}
@@ -65,14 +75,14 @@ def encode_files(paths: Sequence[Path], settings: RollSettings) -> list[Record |
     return [results[path] for path in paths]
 
 
-def _encode_file(path: Path, settings: RollSettings) -> Record | MidiError:
+def _encode_file(path: Path, settings: Settings) -> Record | MidiError:
     try:
         return encode(read_bytes(path), settings)
     except MidiError as error:
         return MidiError(*error.args)  # without the traceback, which holds on to the file
 
 
-def _key(digest: str, settings: RollSettings) -> str:
+def _key(digest: str, settings: Settings) -> str:
     return f"{digest} {settings}"
 
 

@@ -38,6 +38,11 @@ class Notes:
     def __len__(self) -> int:
         return len(self.pitch)
 
+    @property
+    def part(self) -> Int[np.ndarray, "N"]:
+        """A number for each pair of a track and a channel: an instrument, or one hand of it."""
+        return self.track << 4 | self.channel
+
 
 def read_midi(path: str | Path) -> Notes:
     """Reads a file's notes, with a warning for damage, or raises `MidiError` naming the file."""
@@ -79,6 +84,13 @@ def to_notes(events: Events) -> Notes:
         velocity_offset=events.offset[on] + 1,
         ticks_per_beat=events.ticks_per_beat,
     )
+
+
+def with_velocities(data: bytes, notes: Notes, velocities: Int[np.ndarray, "N"]) -> bytes:
+    """The file's own bytes, patched: writing it anew would lose events that we do not read."""
+    patched, changed = np.frombuffer(data, np.uint8).copy(), velocities != notes.velocity
+    patched[notes.velocity_offset[changed]] = velocities[changed]
+    return patched.tobytes()
 
 
 def _pair_notes(events: Events) -> tuple[Int[np.ndarray, "N"], Int[np.ndarray, "N"]]:
