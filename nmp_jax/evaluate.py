@@ -5,29 +5,32 @@ was trained or validated on.
 
 Example:
   python -m nmp_jax.evaluate --model=runs/quickstart-chorales --data=my_midi
+  python -m nmp_jax.evaluate --model=touch --data=my_playing --genre=jazz
 """
 
+import dataclasses
 import json
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from data_pipeline import Corpus, DataError, Piece, UserError
 from data_pipeline.command import run_command
+from data_pipeline.dynamics.habits import Habits
 from data_pipeline.errors import nearest
 from nmp_jax import runtime
 from nmp_jax.config import Config, load_config
 from nmp_jax.config.command_line import DATA_HELP
-from nmp_jax.config.data import load_data
 from nmp_jax.config.loading import Overrides, Settings, flatten, parse_overrides
 from nmp_jax.reporting.tables import score_table
-from nmp_jax.training.model_file import TrainedModel, load_model
+from nmp_jax.training.held_out import load_for_scoring, unseen
+from nmp_jax.training.model_file import TrainedModel, bundled_models, load_model
 
-BASELINES = ("hold", "random", "semirandom")
+DYNAMICS_BASELINES = ("constant", "per_pitch")
+BASELINES = ("hold", "random", "semirandom", *DYNAMICS_BASELINES)
 FIXED_BY_TRAINING = ("model.", "data.keys", "data.window")
 
 logger = logging.getLogger("nmp_jax.evaluate")
@@ -42,23 +45,36 @@ def evaluate(
     """Returns the scores of `"model"` and of each baseline.
 
     Args:
-        model: A work folder, a model file or a baseline's name.
+        model: A work folder, a model file, or the name of a bundled model or a baseline.
         data: A corpus's name, a folder or a manifest.
-        genre: Scores only the pieces of this genre.
+        genre: Scores only the pieces of this genre. If the data has none of a dynamics model's
+            genres, every piece is played in this one.
         overrides: Config changes, such as `"data.downsample=1"`.
     """
     changes = parse_overrides(overrides)
-    trained = None if model in BASELINES else _open(model)
-    config = _config(trained, changes | {"data.source": str(data)})
-    corpus = load_data(config)
+    trained = None if model in BASELINES else load_model(model, also=BASELINES)
+    changes |= {"data.source": str(data)}
+    if model in DYNAMICS_BASELINES:
+        changes |= {"model.name": "touch"}  # any model of that task would do
+    config = _config(trained, changes)
+    corpus = load_for_scoring(config, changes, trained.works if trained else None)
+    pieces: Sequence[Piece] = corpus.part("test") if corpus.split_given else corpus.pieces
+    habits = Habits(**trained.calibration) if trained and config.task == "dynamics" else None
+    if model in DYNAMICS_BASELINES:
+        habits, pieces = _fit_baselines(corpus, genre)
+    if genre is not None:
+        pieces = _of_genre(pieces, genre, habits)
     if trained:
         _check_beat(trained, corpus, changes)
-    pieces = _select(corpus, genre, trained)
+        pieces = unseen(pieces, trained.works, keep_seen=corpus.split_given)
+    if habits and (strangers := sum(not habits.knows(piece.genre) for piece in pieces)):
+        known = ", ".join(habits.genres)
+        logger.info("%d pieces are played in no genre, having none of: %s", strangers, known)
 
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
     from nmp_jax.tasks import make_task
 
-    task = make_task(config)
+    task = make_task(config, habits._asdict() if habits else None)
     scored = [piece for piece in pieces if task.usable(piece)]
     if not scored:
         raise DataError(
@@ -72,13 +88,6 @@ def evaluate(
         return task.test_scores(trained.params, trained.calibration, scored)
     baselines = task.baseline_scores(scored)
     return {"model": baselines[str(model)]} | baselines
-
-
-def _open(model: str | os.PathLike[str]) -> TrainedModel:
-    if not Path(model).expanduser().exists():
-        hint = nearest(str(model), BASELINES)
-        raise UserError(f'"{model}" is not a work folder, a model file or a baseline; {hint}')
-    return load_model(model)
 
 
 def _config(trained: TrainedModel | None, changes: Settings) -> Config:
@@ -107,27 +116,28 @@ def _check_beat(trained: TrainedModel, corpus: Corpus, changes: Settings) -> Non
         )
 
 
-def _select(corpus: Corpus, genre: str | None, trained: TrainedModel | None) -> Sequence[Piece]:
-    pieces: Sequence[Piece] = corpus.part("test") if corpus.split_given else corpus.pieces
-    if genre is not None:
-        genres = sorted({piece.genre for piece in pieces} - {""})
-        if genre not in genres:
-            hint = nearest(genre, genres) if genres else "the data names no genres"
-            raise DataError(f'no piece to score has the genre "{genre}"; {hint}')
-        pieces = [piece for piece in pieces if piece.genre == genre]
-    if trained is None:
-        return pieces
-    seen = trained.works.contains(pieces)
-    fate = "they stay in, since the split is given" if corpus.split_given else "they are left out"
-    said = (
-        f"{seen.sum()} of {len(pieces)} pieces are works that the model was trained or validated on"
-    )
-    if seen.all() and not corpus.split_given:
-        raise DataError(f"{said}; give other music, or a manifest whose split puts these in test")
-    logger.info("%s", f"{said}; {fate}" if seen.any() else said)
-    return [
-        piece for piece, known in zip(pieces, seen, strict=True) if corpus.split_given or not known
-    ]
+def _of_genre(pieces: Sequence[Piece], genre: str, habits: Habits | None) -> list[Piece]:
+    """Selects by genre. Where no piece has one that a dynamics model knows, all are given it."""
+    genres = sorted({piece.genre for piece in pieces} - {""})
+    if genre in genres:
+        return [piece for piece in pieces if piece.genre == genre]
+    if habits and not any(map(habits.knows, genres)):
+        habits.blend({genre: 1})  # refuses an unknown genre
+        return [dataclasses.replace(piece, genre=genre) for piece in pieces]
+    hint = nearest(genre, genres) if genres else "the data names no genres"
+    raise DataError(f'no piece to score has the genre "{genre}"; {hint}')
+
+
+def _fit_baselines(corpus: Corpus, genre: str | None) -> tuple[Habits, Sequence[Piece]]:
+    """The dynamics baselines are fitted on the training part, so they are scored on the test."""
+    fitted, scored = corpus.part("train"), corpus.part("test")
+    if not scored:
+        logger.warning("with too few works for a test part, the baselines see what they score")
+        fitted = scored = corpus.pieces
+    if genre and not any(piece.genre for piece in fitted):
+        fitted = tuple(dataclasses.replace(piece, genre=genre) for piece in fitted)
+    logger.info("the baselines are fitted on %d pieces", len(fitted))
+    return Habits.of(fitted), scored
 
 
 def _main(given: flags.FlagValues) -> None:
@@ -142,10 +152,12 @@ def _main(given: flags.FlagValues) -> None:
 
 def _flags() -> flags.FlagValues:
     own = flags.FlagValues()
-    model_help = f"A work folder, a model file, or a baseline: {', '.join(BASELINES)}."
+    names = ", ".join([*bundled_models(), *BASELINES])
+    model_help = f"A work folder, a model file, or a bundled model or baseline: {names}."
+    genre_help = "Scores only this genre's pieces, or plays pieces that have none in this one."
     flags.DEFINE_string("model", None, model_help, flag_values=own)
     flags.DEFINE_string("data", None, DATA_HELP, flag_values=own)
-    flags.DEFINE_string("genre", None, "Scores only the pieces of this genre.", flag_values=own)
+    flags.DEFINE_string("genre", None, genre_help, flag_values=own)
     flags.DEFINE_multi_string(
         "set", [], "Changes one key, as in data.downsample=1. Repeat it for more.", flag_values=own
     )

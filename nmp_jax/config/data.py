@@ -5,4 +5,5 @@ from nmp_jax.config.schema import Config
 
 
 def load_data(config: Config) -> Corpus:
-    return load_corpus(config.data.source, config.data.roll)
+    data = config.data
+    return load_corpus(data.source, data.filters if config.task == "dynamics" else data.roll)

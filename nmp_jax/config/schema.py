@@ -1,5 +1,6 @@
 """Every config key, with its type, range and default. The defaults are the thesis's LSTM."""
 
+import operator
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
@@ -11,12 +12,15 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    SerializerFunctionWrapHandler,
     Tag,
+    model_serializer,
     model_validator,
 )
 
 from data_pipeline import KEYBOARDS, RollSettings
-from data_pipeline.errors import nearest
+from data_pipeline.dynamics import Filters
+from data_pipeline.errors import UserError, nearest
 
 IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
 MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits on the device
@@ -51,6 +55,22 @@ Real = Annotated[float, BeforeValidator(_not_boolean)]
 Positive = Annotated[Real, Field(gt=0)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_STEPS)]
 Width = Annotated[Whole, Field(ge=1, le=16_384)]
+Depth = Annotated[Whole, Field(ge=1, le=64)]
+CellName = Annotated[str, _named(("rnn", "gru", "lstm"))]
+TaskName = Literal["gap_filling", "dynamics"]
+
+TASK_KEYS: dict[TaskName, tuple[str, ...]] = {  # every other key applies to both tasks
+    "gap_filling": (
+        "data.keys",
+        "data.steps_per_beat",
+        "data.downsample",
+        "data.ticks_per_beat",
+        "data.window",
+        "train.validate_windows",
+        "eval.ranked_notes",
+    ),
+    "dynamics": ("data.only_four_four", "data.only_piano", "data.min_velocities", "eval.timing"),
+}
 
 
 class Section(BaseModel):
@@ -65,13 +85,32 @@ class FeedforwardConfig(Section):
 
 class RecurrentConfig(Section):
     name: Literal["recurrent"] = "recurrent"
-    cell: Annotated[str, _named(("rnn", "gru", "lstm"))] = "lstm"
+    cell: CellName = "lstm"
     units: Width = 128
     bottleneck: Width = 64
     output_bias: Real = 0.0
 
 
-MODELS: dict[str, type[Section]] = {"feedforward": FeedforwardConfig, "recurrent": RecurrentConfig}
+class StyleNetConfig(Section):
+    name: Literal["stylenet"]
+    units: Width = 176
+    layers: Depth = 3
+
+
+class TouchConfig(Section):
+    name: Literal["touch"]
+    task: Literal["dynamics"] = "dynamics"  # so that a config can swap in a model of the user's
+    cell: CellName = "gru"
+    units: Width = 64
+    layers: Depth = 3
+
+
+MODELS: dict[str, type[Section]] = {
+    "feedforward": FeedforwardConfig,
+    "recurrent": RecurrentConfig,
+    "stylenet": StyleNetConfig,
+    "touch": TouchConfig,
+}
 
 
 class OwnModelConfig(Section):
@@ -79,6 +118,7 @@ class OwnModelConfig(Section):
 
     model_config = ConfigDict(extra="allow")
     name: Annotated[str, _named(MODELS)]
+    task: TaskName = "gap_filling"
 
 
 def _model_kind(model: Any) -> str:
@@ -89,6 +129,8 @@ def _model_kind(model: Any) -> str:
 ModelConfig = Annotated[
     Annotated[FeedforwardConfig, Tag("feedforward")]
     | Annotated[RecurrentConfig, Tag("recurrent")]
+    | Annotated[StyleNetConfig, Tag("stylenet")]
+    | Annotated[TouchConfig, Tag("touch")]
     | Annotated[OwnModelConfig, Tag("own")],
     Discriminator(_model_kind),
 ]
@@ -103,6 +145,13 @@ class DataConfig(Section):
     window: Annotated[Whole, Field(ge=1, le=256)] = 10
     run_length: Annotated[Whole, Field(ge=1, le=16_384)] = 100
     transpose: Annotated[Whole, Field(ge=0, le=24)] = 5
+    only_four_four: bool = True
+    only_piano: bool = True
+    min_velocities: Annotated[Whole, Field(ge=1, le=127)] = 20
+
+    @property
+    def filters(self) -> Filters:
+        return Filters(self.only_four_four, self.only_piano, self.min_velocities)
 
     @property
     def roll(self) -> RollSettings:
@@ -121,6 +170,7 @@ class TrainConfig(Section):
     weight_decay: Annotated[Real, Field(ge=0)] = 0.0
     dropout: Annotated[Real, Field(ge=0, lt=1)] = 0.0
     adam_epsilon: Positive = 1e-7
+    clip_norm: Positive | None = None  # of each tensor's gradient
     patience: Count | None = None
     validate_steps: Count | None = None
     validate_minutes: Positive | None = None
@@ -144,6 +194,7 @@ class ScanConfig(Section):
 
 class EvalConfig(Section):
     ranked_notes: Annotated[Whole, Field(ge=1, le=max(KEYBOARDS))] = 3
+    timing: Literal["as_played", "flat_tempo", "quantised"] = "as_played"
     metrics: Annotated[
         tuple[Annotated[str, _named(())], ...],
         BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
@@ -160,5 +211,37 @@ class Config(Section):
     @property
     def target(self) -> dict[str, Any]:
         """The keys that decide what is predicted. Scores can be compared only where they agree."""
-        names = ("source", "keys", "steps_per_beat", "downsample", "ticks_per_beat", "window")
-        return {f"data.{name}": getattr(self.data, name) for name in names}
+        keys = ("data.source", *TASK_KEYS[self.task])
+        return {
+            key: operator.attrgetter(key)(self)
+            for key in keys
+            if key.startswith("data.") or key == "eval.timing"
+        }
+
+    @property
+    def task(self) -> TaskName:
+        if isinstance(self.model, StyleNetConfig):
+            return "dynamics"
+        return getattr(self.model, "task", "gap_filling")
+
+    def _other_tasks_keys(self) -> list[list[str]]:
+        others = (keys for task, keys in TASK_KEYS.items() if task != self.task)
+        return [key.split(".") for keys in others for key in keys]
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        for section, name in self._other_tasks_keys():
+            if name in getattr(self, section).model_fields_set:
+                mend = " or set model.task" if isinstance(self.model, OwnModelConfig) else ""
+                raise UserError(  # pydantic lets it through as it is
+                    f"{section}.{name} does not apply to {self.model.name}, which is a "
+                    f"{self.task.replace('_', '-')} model; leave that key out{mend}"
+                )
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_keys_that_apply(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        tree = serialize(self)
+        for section, name in self._other_tasks_keys():
+            tree.get(section, {}).pop(name, None)
+        return tree

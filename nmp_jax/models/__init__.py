@@ -1,8 +1,9 @@
-"""Gap-filling models and baselines."""
+"""Models and baselines, for gap filling and for dynamics."""
 
 from nmp_jax.models.base import Dropout, GapModel, slide
 from nmp_jax.models.baselines import BASELINES
 from nmp_jax.models.building import build_model
+from nmp_jax.models.dynamics import NoteInputs, NoteModel, StyleNet, Touch
 from nmp_jax.models.feedforward import Feedforward
 from nmp_jax.models.recurrent import RecurrentModel
 
@@ -11,7 +12,11 @@ __all__ = [
     "Dropout",
     "Feedforward",
     "GapModel",
+    "NoteInputs",
+    "NoteModel",
     "RecurrentModel",
+    "StyleNet",
+    "Touch",
     "build_model",
     "slide",
 ]

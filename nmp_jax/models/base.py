@@ -1,14 +1,16 @@
-"""What a gap-filling model is, and the pieces that such models share."""
+"""What a gap-filling model is, and the pieces that all models share."""
 
 import dataclasses
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key, Shaped
+from jaxtyping import Array, Float, Int, Key, Shaped
 
+from data_pipeline import UserError
 from nmp_jax.config.schema import ScanConfig
 from nmp_jax.scan import product_dtype
 
@@ -34,6 +36,12 @@ class Dropout:
 
         return jax.vmap(drop, (0, 1), 1)(self.row_keys, values)
 
+    def branch(self, index: Int[Array, ""] | int) -> "Dropout":
+        """Dropout with other masks, for a place that `vmap` repeats and names cannot tell apart."""
+        if self.row_keys is None:
+            return self
+        return Dropout(self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.row_keys, index))
+
 
 class GapModel(nn.Module):
     """Reads a roll a chunk at a time, and after each step predicts the next `window` steps.
@@ -56,15 +64,26 @@ class GapModel(nn.Module):
         raise NotImplementedError
 
     def dense(self, units: int, name: str, bias: float = 0.0) -> nn.Dense:
-        """A dense layer with Keras's initial values, in the run's precision."""
-        return nn.Dense(
-            units,
-            dtype=product_dtype(self.scan.precision),
-            precision="highest" if self.scan.precision == "float32" else None,
-            kernel_init=nn.initializers.glorot_uniform(),
-            bias_init=nn.initializers.constant(bias),
-            name=name,
-        )
+        return dense(self.scan, units, name, bias)
+
+
+def dense(scan: ScanConfig, units: int, name: str, bias: float = 0.0) -> nn.Dense:
+    """A dense layer with Keras's initial values, in the run's precision."""
+    return nn.Dense(
+        units,
+        dtype=product_dtype(scan.precision),
+        precision="highest" if scan.precision == "float32" else None,
+        kernel_init=nn.initializers.glorot_uniform(),
+        bias_init=nn.initializers.constant(bias),
+        name=name,
+    )
+
+
+def check_fits(init: Callable[[Key[Array, ""]], Any], params: Any, name: str) -> None:
+    """Refuses stored weights whose shapes are not those that `init` now gives."""
+    expected = jax.eval_shape(init, jax.random.key(0))
+    if jax.tree.map(jnp.shape, expected) != jax.tree.map(jnp.shape, params):
+        raise UserError(f"the weights do not fit {name}; restore the code that it was trained with")
 
 
 def windows_of(steps: Shaped[Array, "T+W-1 B K"], window: int) -> Shaped[Array, "T B W K"]:

@@ -1,7 +1,7 @@
 """From a config to a model, ours or the user's."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -10,26 +10,39 @@ from nmp_jax.config.loading import ConfigError
 from nmp_jax.config.own_code import import_named
 from nmp_jax.config.schema import Config
 from nmp_jax.models.base import GapModel
+from nmp_jax.models.dynamics.touch import NoteModel, Touch
 from nmp_jax.models.feedforward import Feedforward
 from nmp_jax.models.recurrent import RecurrentModel
 from nmp_jax.scan import CELLS, Cell
 
-MODELS: dict[str, type[GapModel]] = {"feedforward": Feedforward, "recurrent": RecurrentModel}
+MODELS: dict[str, type] = {"feedforward": Feedforward, "recurrent": RecurrentModel, "touch": Touch}
+Model = TypeVar("Model", GapModel, NoteModel)
 
 
 def build_model(config: Config) -> GapModel:
-    options = config.model.model_dump()
+    return _build(GapModel, config, config.data.keys, config.data.window, config.scan)
+
+
+def build_note_model(config: Config) -> NoteModel:
+    return _build(NoteModel, config, config.scan)
+
+
+def _build(base: type[Model], config: Config, *shared: Any) -> Model:
+    options = config.model.model_dump(exclude={"task"})
     name = options.pop("name")
     kind = MODELS.get(name) or import_named(name)
-    if not (isinstance(kind, type) and issubclass(kind, GapModel)):
-        raise ConfigError(f'model.name "{name}" is not a subclass of nmp_jax.models.GapModel')
-    return kind(config.data.keys, config.data.window, config.scan, **_checked(kind, options))
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise ConfigError(
+            f'model.name "{name}" is not a subclass of nmp_jax.models.{base.__name__}, '
+            f"as a model whose model.task is {config.task} must be"
+        )
+    return kind(*shared, **_checked(base, kind, options))
 
 
-def _checked(kind: type[GapModel], options: dict[str, Any]) -> dict[str, Any]:
+def _checked(base: type[Model], kind: type[Model], options: dict[str, Any]) -> dict[str, Any]:
     """The options as the types that the model's class declares for them."""
-    given = {field.name for field in dataclasses.fields(GapModel)}
-    fields = {field.name: field for field in dataclasses.fields(kind) if field.name not in given}
+    given = {field.name for field in dataclasses.fields(base)}
+    fields: dict[str, Any] = {f.name: f for f in dataclasses.fields(kind) if f.name not in given}
     for name in options.keys() - fields.keys():
         hint = nearest(f"model.{name}", [f"model.{known}" for known in ("name", *fields)])
         raise ConfigError(f'unknown key "model.{name}"; {hint}')

@@ -6,11 +6,17 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from nmp_jax.reporting.velocities import true_and_predicted
 from nmp_jax.tasks import Scores
+from nmp_jax.tasks.dynamics.task import Played
 from nmp_jax.tasks.gap_filling.task import Filled
 
 
-def training_pictures(scores: Scores, example: Filled) -> dict[str, UInt8[np.ndarray, "H W 3"]]:
+def training_pictures(
+    scores: Scores, example: Filled | list[Played]
+) -> dict[str, UInt8[np.ndarray, "H W 3"]]:
+    if not isinstance(example, Filled):
+        return {"velocities": _pixels(true_and_predicted(example))}
     figures = {
         "auc_heat_map": auc_heat_map(scores, example.lowest_pitch),
         "predicted_rolls": predicted_rolls(example),

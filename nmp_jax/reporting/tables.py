@@ -3,6 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_DYNAMICS_COLUMNS = {
+    "mae": ("MAE", ".2f"),
+    "centred_mae": ("centred", ".2f"),
+    "mse": ("MSE", ".0f"),
+    "correlation": ("correlation", ".3f"),
+    "predicted_std": ("std", ".1f"),
+    "true_std": ("true std", ".1f"),
+    "share_close": ("within 12.7", ".1%"),
+    "matrix_loss": ("matrix loss", ".2e"),
+}
+
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
     """The first column is set to the left, and the others to the right."""
@@ -18,6 +29,53 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def score_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
+    """The scores of either task."""
+    first = next(iter(scores.values()))
+    return _dynamics_table(scores) if "mae" in first else _gap_table(scores)
+
+
+def listening_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
+    rows = [["", "listeners", "right", "share", "95% interval"]]
+    for test, row in scores.items():
+        low, high = row["interval"]
+        counts = str(row["listeners"]), f"{row['right']}/{row['answers']}"
+        rows.append([test, *counts, f"{row['share']:.1%}", f"{low:.1%} to {high:.1%}"])
+    return (
+        f"{text_table(rows)}\n(chance is 50%, and says little unless the control is above it; "
+        "Wilson intervals treat answers as independent)"
+    )
+
+
+def _dynamics_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
+    """A block for each genre and one for all, with a row for each predictor."""
+    first = next(iter(scores.values()))
+    columns = _DYNAMICS_COLUMNS | {name: (name, ".4f") for name in first if ":" in name}
+    rows = [["", *(heading for heading, _ in columns.values())]]
+    blocks = {
+        genre: {
+            name: row["genres"][genre] for name, row in scores.items() if genre in row["genres"]
+        }
+        for genre in first["genres"]
+    }
+    for label, block in [*blocks.items(), *([] if _one_genre(first) else [("all", scores)])]:
+        rows.append([f"{label} ({next(iter(block.values()))['pieces']})", *[""] * len(columns)])
+        for name, row in block.items():
+            cells = (
+                "-" if row[key] is None else format(row[key], form)
+                for key, (_, form) in columns.items()
+            )
+            rows.append([f"  {name}", *cells])
+    notes = [f"means over {first['pieces']} pieces of {first['notes']:,} notes, in velocity units"]
+    if "performed" in scores:
+        notes.append("performed is what `perform --replace` writes")
+    return f"{text_table(rows)}\n({'; '.join(notes)})"
+
+
+def _one_genre(row: Mapping[str, Any]) -> bool:
+    return [each["pieces"] for each in row["genres"].values()] == [row["pieces"]]
+
+
+def _gap_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
     """A row for each predictor; precision, recall and notes are means over the horizons k."""
     first = next(iter(scores.values()))
     own = [name for name in first if ":" in name]  # the user's metrics go by their import paths

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from data_pipeline import Piece, UserError
+from data_pipeline import Piece
 from nmp_jax.config.schema import Config
 from nmp_jax.models import Dropout
+from nmp_jax.models.base import check_fits
 from nmp_jax.tasks.hyper import Hyper
 
 Tree = Any
@@ -32,6 +33,8 @@ class Dataset(NamedTuple):
     rows: int  # in one batch; the trainer shares them out among devices and blocks
     row_steps: int  # the length of a row
     batches: int  # in an epoch
+    block_rows: int | None = None  # at most, where batches vary so much that blocks pay anywhere
+    pieces: Sequence[Piece] = ()  # for a task that scores whole pieces; they stay on the host
 
 
 class Task(abc.ABC):
@@ -95,12 +98,7 @@ class Task(abc.ABC):
 
     def check_fits(self, params: Tree) -> None:
         """Refuses stored weights that the model's code no longer matches."""
-        expected = jax.eval_shape(self.init, jax.random.key(0))
-        if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, params):
-            name = self.config.model.name
-            raise UserError(
-                f"the weights do not fit {name}; restore the code that it was trained with"
-            )
+        check_fits(self.init, params, self.config.model.name)
 
     def init_optimizer(self, params: Tree) -> Tree:
         return self._adam().init(params)
@@ -108,7 +106,11 @@ class Task(abc.ABC):
     def update(
         self, params: Tree, optimizer: Tree, gradients: Tree, hyper: Hyper, step: Int[Array, ""]
     ) -> tuple[Tree, Tree]:
-        """One step of Adam, with decoupled weight decay."""
+        """One step of Adam, with each tensor's gradient clipped, and decoupled weight decay."""
+        if limit := self.config.train.clip_norm:
+            gradients = jax.tree.map(
+                lambda each: each * (limit / jnp.maximum(jnp.linalg.norm(each), limit)), gradients
+            )
         directions, optimizer = self._adam().update(gradients, optimizer)
         rate = hyper.rate(step)
         moved = jax.tree.map(

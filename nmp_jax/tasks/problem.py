@@ -3,14 +3,21 @@
 from typing import NamedTuple
 
 from data_pipeline import SPLITS, Corpus, DataError
-from nmp_jax.config.schema import Config
-from nmp_jax.tasks.base import Dataset, Task
+from data_pipeline.dynamics.habits import Habits
+from nmp_jax.config.schema import Config, StyleNetConfig
+from nmp_jax.tasks.base import Dataset, Scores, Task
+from nmp_jax.tasks.dynamics.note_runs import NoteRuns
+from nmp_jax.tasks.dynamics.style_chunks import StyleChunks
 from nmp_jax.tasks.gap_filling.task import GapFilling
 
 
-def make_task(config: Config) -> Task:
-    """The task of the config's model."""
-    return GapFilling(config)
+def make_task(config: Config, calibration: Scores | None = None) -> Task:
+    """The task of the config's model. Dynamics needs a model's `calibration`, for its genres."""
+    if config.task == "gap_filling":
+        return GapFilling(config)
+    assert calibration, "the genres shape a dynamics model"
+    kind = StyleChunks if isinstance(config.model, StyleNetConfig) else NoteRuns
+    return kind(config, Habits(**calibration))
 
 
 class Problem(NamedTuple):
@@ -20,7 +27,8 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, corpus: Corpus) -> "Problem":
-        task = make_task(config)
+        habits = Habits.of(corpus.part("train"))._asdict() if config.task == "dynamics" else None
+        task = make_task(config, habits)
         parts = {split: [*filter(task.usable, corpus.part(split))] for split in SPLITS}
         for split, pieces in parts.items():
             if not pieces:

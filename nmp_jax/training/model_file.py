@@ -5,18 +5,21 @@ import json
 import os
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_pipeline import UserError, WorkSet
+from data_pipeline.errors import nearest
 from data_pipeline.files import atomic_write
 from nmp_jax.config.loading import flatten, validate
-from nmp_jax.config.schema import Config
+from nmp_jax.config.schema import Config, TaskName
 
 FORMAT = 1
 FILE_NAME = "model.npz"  # in a work folder
+BUNDLED = Path(__file__).parents[1] / "bundled"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +30,7 @@ class TrainedModel:
     works: WorkSet  # that it was trained and validated on
     data_fingerprint: str
     step: int  # at which these weights were the best
+    credit: str = ""  # who made the training data, and under which licence
 
     def save(self, path: Path) -> None:
         header = {
@@ -35,6 +39,7 @@ class TrainedModel:
             "calibration": self.calibration,
             "data_fingerprint": self.data_fingerprint,
             "step": self.step,
+            "credit": self.credit,
         }
         arrays = _by_path({"params": self.params, "works": self.works.to_arrays()})
         arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -42,15 +47,44 @@ class TrainedModel:
             np.savez(file, allow_pickle=False, **arrays)
 
 
-def load_model(model: str | os.PathLike[str]) -> TrainedModel:
-    """Opens a work folder's best model, or a model file."""
-    path = Path(model).expanduser()
+def bundled_models() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.npz"))}
+
+
+def load_model(
+    model: str | os.PathLike[str], task: TaskName | None = None, also: Iterable[str] = ()
+) -> TrainedModel:
+    """Opens a work folder's best model, a model file, or a bundled model by its name.
+
+    Args:
+        model: Which one. A path that holds a model comes before a name.
+        task: What the model must be for.
+        also: Other names that the caller accepts, to suggest if `model` is misspelt.
+    """
+    trained = _read(_locate(model, also))
+    if task and trained.config.task != task:
+        has, wanted = (name.replace("_", " ") for name in (trained.config.task, task))
+        raise UserError(f"{model} is a model for {has}; give one for {wanted}")
+    return trained
+
+
+def _locate(model: str | os.PathLike[str], also: Iterable[str]) -> Path:
+    path, bundled = Path(model).expanduser(), bundled_models()
+    if str(model) in bundled and not (path.is_file() or (path / FILE_NAME).exists()):
+        return bundled[str(model)]
+    if not path.exists():
+        hint = nearest(str(model), [*bundled, *also])
+        raise UserError(f'"{model}" is not a work folder, a model file or a known name; {hint}')
     if path.is_dir():
         path /= FILE_NAME
         if not path.exists():
             raise UserError(
                 f"{model} holds no model yet; run `python -m nmp_jax.train` to make one"
             )
+    return path
+
+
+def _read(path: Path) -> TrainedModel:
     try:
         with np.load(path, allow_pickle=False) as file:
             header = json.loads(file["header"].tobytes())
@@ -64,6 +98,7 @@ def load_model(model: str | os.PathLike[str]) -> TrainedModel:
             works=WorkSet.from_arrays(arrays["works"]),
             data_fingerprint=header["data_fingerprint"],
             step=header["step"],
+            credit=header.get("credit", ""),
         )
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{path} is damaged, or is not an nmp_jax model file") from error

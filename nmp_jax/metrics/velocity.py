@@ -1,0 +1,52 @@
+"""How near one piece's predicted velocities are to a human's, in MIDI velocity units.
+
+Pieces differ in overall loudness for reasons that no note shows, such as the instrument that
+recorded them. `centred_mae` and `correlation` leave that out.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int, Real
+
+CLOSE = 12.7  # a tenth of the range
+
+
+def velocity_scores(
+    predicted: Float[np.ndarray, "N"], actual: Float[np.ndarray, "N"]
+) -> dict[str, float]:
+    """The correlation is Pearson's, and counts as 0 where either side never varies."""
+    error = predicted - actual
+    spreads = predicted.std(), actual.std()
+    covariance = np.mean((predicted - predicted.mean()) * (actual - actual.mean()))
+    scores = {
+        "mae": np.abs(error).mean(),
+        "centred_mae": np.abs(error - error.mean()).mean(),
+        "mse": np.square(error).mean(),
+        "correlation": covariance / np.prod(spreads) if min(spreads) > 1e-9 else 0,
+        "predicted_std": spreads[0],
+        "true_std": spreads[1],
+        "share_close": np.mean(np.abs(error) <= CLOSE),
+    }
+    return {name: float(value) for name, value in scores.items()}
+
+
+def held_matrix_loss(
+    predicted: Float[np.ndarray, "N"], actual: Real[np.ndarray, "N"], owners: Int[np.ndarray, "T K"]
+) -> float:
+    """Malik and Ek's loss for velocities that are held through their notes, with silence exact.
+
+    `owners` has the note that sounds in each cell, or -1.
+    """
+    errors = (predicted - actual)[owners[owners >= 0]] / 127
+    return float(np.square(errors).sum() / owners.size)
+
+
+def mean_over_pieces(rows: Sequence[Mapping[str, float]]) -> dict[str, float | None]:
+    """Each score's mean, and its standard error as `NAME_error` for the two headline ones."""
+    columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    summary = {name: values.mean() for name, values in columns.items()}
+    for name in ("mae", "correlation"):
+        spread = columns[name].std(ddof=1) if len(rows) > 1 else np.nan
+        summary[f"{name}_error"] = spread / len(rows) ** 0.5
+    return {name: float(value) if np.isfinite(value) else None for name, value in summary.items()}

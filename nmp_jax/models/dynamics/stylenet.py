@@ -1,0 +1,132 @@
+"""StyleNet (Malik and Ek 2017): one shared LSTM, then a bidirectional GenreNet for each genre.
+
+The parameters are `{"shared": …, "genres": …}`, and every array of the second has a leading axis of
+genres. Each LSTM has one `kernel` over its input and its state, as in the authors' program, because
+that is the tensor which is initialised and clipped.
+"""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key, UInt8
+
+from data_pipeline.dynamics.matrices import KEYS, STRUCK
+from nmp_jax.config.schema import ScanConfig
+from nmp_jax.models.base import Dropout, dense
+from nmp_jax.scan import LSTM, Weights, scan
+
+Params = dict[str, Any]
+INPUTS, OUTPUTS = 2 * len(KEYS), len(KEYS)
+_glorot = jax.nn.initializers.glorot_uniform()
+
+
+def to_inputs(cells: UInt8[Array, "T B 88"]) -> Float[Array, "T B 176"]:
+    """For each key, (1, 1) when it is struck, (0, 1) when it is held and (0, 0) in silence."""
+    pairs = jnp.stack([cells >= STRUCK, cells > 0], -1)
+    return pairs.reshape(*cells.shape[:-1], INPUTS).astype(jnp.float32)
+
+
+def to_targets(cells: UInt8[Array, "T B 88"]) -> Float[Array, "T B 88"]:
+    return (cells % STRUCK).astype(jnp.float32) / 127
+
+
+@dataclasses.dataclass(frozen=True)
+class StyleNet:
+    genres: int = 2
+    units: int = 176
+    layers: int = 3
+    scan: ScanConfig = dataclasses.field(default_factory=ScanConfig)
+
+    def init(self, key: Key[Array, ""]) -> Params:
+        keys = jax.random.split(key, 1 + self.genres)
+        return {
+            "shared": self._new_lstm(keys[0], INPUTS),
+            "genres": jax.vmap(self._new_genre_net)(keys[1:]),
+        }
+
+    def one_genre(
+        self,
+        params: Params,
+        inputs: Float[Array, "T B 176"],
+        lengths: Int[Array, " B"],
+        genre: Int[Array, ""],
+        dropout: Dropout,
+    ) -> Float[Array, "T B 88"]:
+        """Velocities over 127. What it gives for the padding after `lengths` means nothing."""
+        interpreted = self._lstm(params["shared"], inputs, dropout, "interpretation")
+        genre_net = jax.tree.map(operator.itemgetter(genre), params["genres"])
+        return self._genre_net(genre_net, interpreted, lengths, dropout)
+
+    def every_genre(
+        self, params: Params, inputs: Float[Array, "T B 176"], lengths: Int[Array, " B"]
+    ) -> Float[Array, "G T B 88"]:
+        interpreted = self._lstm(params["shared"], inputs, Dropout(), "interpretation")
+        return jax.vmap(lambda net: self._genre_net(net, interpreted, lengths, Dropout()))(
+            params["genres"]
+        )
+
+    def _genre_net(
+        self, net: Params, inputs: Float[Array, "T B H"], lengths: Array, dropout: Dropout
+    ) -> Float[Array, "T B 88"]:
+        """The directions meet only at the top, so one reversal serves a whole backward stack."""
+
+        def stack(lstms: Params, hidden: Array, direction: Array) -> Array:
+            for name in sorted(lstms, key=int):
+                hidden = self._lstm(lstms[name], hidden, dropout.branch(direction), name)
+            return hidden
+
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), net["forward"], net["backward"])
+        ways = jnp.stack([inputs, _reversed(inputs, lengths)])
+        forward, backward = jax.vmap(stack)(both, ways, jnp.arange(2))
+        top = jnp.concatenate([forward, _reversed(backward, lengths)], -1)
+        output = dense(self.scan, OUTPUTS, "output").apply({"params": net["output"]}, top)
+        return jnp.asarray(output, jnp.float32)
+
+    def _lstm(
+        self, lstm: Params, inputs: Float[Array, "T B I"], dropout: Dropout, name: str
+    ) -> Float[Array, "T B H"]:
+        features = inputs.shape[-1]
+        outputs, _ = scan(
+            LSTM,
+            Weights(lstm["kernel"][:features], lstm["kernel"][features:], lstm["bias"]),
+            dropout(inputs, f"{name} input"),
+            implementation=self.scan.implementation,
+            precision=self.scan.precision,
+        )
+        return dropout(outputs, f"{name} output")
+
+    def _new_genre_net(self, key: Key[Array, ""]) -> Params:
+        keys = iter(jax.random.split(key, 2 * self.layers + 2))
+        stacks = {
+            way: {str(n): self._new_lstm(next(keys), self.units) for n in range(self.layers)}
+            for way in ("forward", "backward")
+        }
+        output = {
+            "kernel": _glorot(next(keys), (2 * self.units, OUTPUTS)),
+            "bias": 0.1 * jax.random.normal(next(keys), (OUTPUTS,)),
+        }
+        return stacks | {"output": output}
+
+    def _new_lstm(self, key: Key[Array, ""], features: int) -> Params:
+        return {
+            "kernel": _glorot(key, (features + self.units, LSTM.gates * self.units)),
+            "bias": jnp.repeat(jnp.array(LSTM.initial_biases), self.units),
+        }
+
+
+@jax.custom_vjp
+def _reversed(values: Float[Array, "T B H"], lengths: Int[Array, " B"]) -> Float[Array, "T B H"]:
+    """Reverses each sequence's real steps, and leaves its padding at the end."""
+    step = jnp.arange(len(values))[:, None]
+    source = jnp.where(step < lengths[None], lengths[None] - 1 - step, step)
+    return values[source, jnp.arange(len(lengths))[None]]
+
+
+# It is its own inverse, so its gradient is a gather too, where JAX would scatter.
+_reversed.defvjp(
+    lambda values, lengths: (_reversed(values, lengths), lengths),
+    lambda lengths, gradient: (_reversed(gradient, lengths), None),
+)

@@ -1,0 +1,1 @@
+"""Dynamics: predicting how hard each note is played."""

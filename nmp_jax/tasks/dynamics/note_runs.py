@@ -1,0 +1,157 @@
+"""How Touch, or any `NoteModel`, learns: from random runs of notes, in several timings."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int, Int8, UInt8
+
+from data_pipeline import Piece
+from data_pipeline.dynamics import TIMINGS, Performance
+from data_pipeline.dynamics.features import FEATURES, OCTAVE, PEDALS, TIMES, UNIT, note_features
+from data_pipeline.dynamics.habits import Habits, performance_of
+from nmp_jax.config.schema import Config
+from nmp_jax.models import Dropout, NoteInputs
+from nmp_jax.models.dynamics.players import NotePlayer
+from nmp_jax.tasks.base import Dataset, Loss, Tree
+from nmp_jax.tasks.dynamics.task import VALIDATION_ROWS, Dynamics
+from nmp_jax.tasks.hyper import Hyper
+
+TEMPO_OCTAVES = 0.4  # a run is played up to a third faster, or a quarter slower
+NO_PEDAL_SHARE, NO_GENRE_SHARE = 0.25, 0.25
+TIMING_WEIGHTS = {"as_played": 1.0, "flat_tempo": 1.0, "quantised": 0.5}
+LEVEL_WEIGHT = 0.25
+LOSS_UNIT = 8.0  # velocities; the loss is quadratic within this, and linear beyond
+
+
+class Takes(NamedTuple):
+    """A take is one piece in one timing. The notes of all takes lie end to end."""
+
+    pitch: UInt8[Array, "S"]
+    velocity: UInt8[Array, "S"]
+    features: Int8[Array, "S F"]
+    first: Int[Array, "V"]
+    notes: Int[Array, "V"]
+    genre: Int[Array, "V"]
+    level: Float[Array, "V"]
+    weight: Float[Array, "V"]
+
+
+class Runs(NamedTuple):
+    """Stretches of takes, and how each is varied."""
+
+    take: Int[Array, "*B"]
+    offset: Int[Array, "*B"]
+    length: Int[Array, "*B"]
+    semitones: Int[Array, "*B"]
+    slower: Float[Array, "*B"]  # in octaves of tempo
+    no_pedal: Bool[Array, "*B"]
+    no_genre: Bool[Array, "*B"]
+
+
+class NoteRuns(Dynamics):
+    unit = "notes"
+    player: NotePlayer
+
+    def __init__(self, config: Config, habits: Habits) -> None:
+        super().__init__(config, habits)
+        self.player = NotePlayer(config, habits)
+        self.length = config.data.run_length
+
+    def training_set(self, pieces: Sequence[Piece]) -> Dataset:
+        """An epoch draws as many notes as the pieces have."""
+        size, notes = self.config.train.batch_size, sum(map(len, map(performance_of, pieces)))
+        return Dataset(self._takes(pieces), size, self.length, -(-notes // (size * self.length)))
+
+    def validation_set(self, pieces: Sequence[Piece]) -> Dataset:
+        takes = self._takes(pieces)
+        spans = [
+            (take, offset, min(self.length, count - offset))
+            for take, count in enumerate(takes.notes.tolist())
+            for offset in range(0, count, self.length)
+        ]
+        grid = np.pad(np.array(spans, np.int32), ((0, -len(spans) % VALIDATION_ROWS), (0, 0)))
+        take, offset, length = grid.T.reshape(3, -1, VALIDATION_ROWS)
+        plain = (np.zeros(take.shape, kind) for kind in (np.int32, np.float32, bool, bool))
+        runs = Runs._make([take, offset, length, *plain])
+        return Dataset((takes, runs), VALIDATION_ROWS, self.length, len(take), pieces=pieces)
+
+    def draw(
+        self, arrays: Takes, hyper: Hyper, step: Int[Array, ""], rows: Int[Array, "B"]
+    ) -> tuple[Runs, Bool[Array, "B"]]:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(hyper.key("augment", step), rows)
+        which, where, shift, tempo, pedal, genre = jax.vmap(
+            lambda key: jax.random.uniform(key, (6,)), out_axes=1
+        )(keys)
+        bounds = jnp.cumsum(arrays.weight)
+        take = jnp.searchsorted(bounds[:-1], which * bounds[-1])
+        count, in_use = arrays.notes[take], rows < self.config.train.batch_size
+        # Runs that would overhang are moved inside, so openings and endings get their share.
+        offset = (where * count).astype(jnp.int32) - self.length // 2
+        runs = Runs(
+            take=take,
+            offset=jnp.clip(offset, 0, jnp.maximum(count - self.length, 0)),
+            length=jnp.where(in_use, jnp.minimum(count, self.length), 0),
+            semitones=(shift * (2 * hyper.transpose + 1)).astype(jnp.int32) - hyper.transpose,
+            slower=TEMPO_OCTAVES * (2 * tempo - 1),
+            no_pedal=pedal < NO_PEDAL_SHARE,
+            no_genre=genre < NO_GENRE_SHARE,
+        )
+        return runs, in_use
+
+    def loss(self, params: Tree, arrays: Takes, drawn: Runs, dropout: Dropout) -> Loss:
+        """Three terms: the contour, the contour about each run's own mean, and the level."""
+        position = jnp.arange(self.length)[:, None]
+        real = position < drawn.length[None]
+        note = (arrays.first[drawn.take] + drawn.offset)[None] + jnp.where(real, position, 0)
+        parts: Any = self.player.model.apply(
+            {"params": params}, self._inputs(arrays, drawn, note), dropout
+        )
+        contour, level = (part.astype(jnp.float32) for part in parts)
+        true_level = arrays.level[drawn.take][None]
+        error = jnp.where(real, contour - (arrays.velocity[note] - true_level), 0)
+        local_error = error - (error.sum(0) / jnp.maximum(drawn.length, 1))[None]
+        cost = _huber(error) + _huber(local_error) + LEVEL_WEIGHT * _huber(level - true_level)
+        return Loss(jnp.where(real, cost, 0).sum(), real.sum(dtype=jnp.float32))
+
+    def _inputs(self, takes: Takes, runs: Runs, note: Int[Array, "T B"]) -> NoteInputs:
+        blank = jnp.zeros((len(runs.take), FEATURES))
+        kept = 1 - blank.at[:, PEDALS].set(runs.no_pedal[:, None].astype(jnp.float32))
+        added = blank.at[:, TIMES].set(OCTAVE * runs.slower[:, None])
+        genres = len(self.habits.genres)
+        return NoteInputs(
+            pitch=jnp.clip(takes.pitch[note].astype(jnp.int32) + runs.semitones[None], 0, 127),
+            features=takes.features[note].astype(jnp.float32) * (kept / UNIT)[None] + added[None],
+            genre=jax.nn.one_hot(jnp.where(runs.no_genre, genres, takes.genre[runs.take]), genres),
+            lengths=runs.length,
+        )
+
+    def _takes(self, pieces: Sequence[Piece]) -> Any:
+        notes, facts = [], []
+        for piece in pieces:
+            for timing, take in _distinct_timings(performance_of(piece)):
+                order, features = note_features(take)
+                notes.append((take.pitch[order], take.velocity[order], features))
+                # Scores are means over pieces, yet a long piece has more to teach: a compromise.
+                weight = TIMING_WEIGHTS[timing] * len(take) ** 0.5
+                facts.append(
+                    (len(take), self.habits.number(piece.genre), take.velocity.mean(), weight)
+                )
+        count, genre, level, weight = np.array(facts).T
+        whole = (values.astype(np.int32) for values in (count.cumsum() - count, count, genre))
+        real = (values.astype(np.float32) for values in (level, weight))
+        return Takes._make([*map(np.concatenate, zip(*notes, strict=True)), *whole, *real])
+
+
+def _distinct_timings(performance: Performance) -> Iterator[tuple[str, Performance]]:
+    for name, retime in TIMINGS.items():
+        take = retime(performance)
+        if name != "flat_tempo" or np.ptp(take.start_seconds - performance.start_seconds) > 1e-3:
+            yield name, take
+
+
+def _huber(error: Float[Array, "T B"]) -> Float[Array, "T B"]:
+    return jnp.asarray(optax.huber_loss(error / LOSS_UNIT))

@@ -1,0 +1,109 @@
+"""Scores of a dynamics model and of the baselines, as means over the same pieces."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipeline import Piece
+from data_pipeline.dynamics import TIMINGS, Performance
+from data_pipeline.dynamics.habits import Habits, performance_of
+from data_pipeline.dynamics.matrices import cell_owners
+from data_pipeline.dynamics.shaping import Shaping, as_written
+from nmp_jax.metrics.velocity import held_matrix_loss, mean_over_pieces, velocity_scores
+from nmp_jax.models.dynamics.players import Rendition
+from nmp_jax.tasks.base import Scores
+
+Play = Callable[[Performance, Float[np.ndarray, "K G+1"]], Rendition]
+Metric = Callable[[Float[np.ndarray, "N"], Float[np.ndarray, "N"]], float]
+Row = dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    habits: Habits
+    timing: str
+    own_metrics: Mapping[str, Metric]  # each maps a piece's (predicted, actual) to a number
+
+    def model(self, play: Play, pieces: Sequence[Piece]) -> Scores:
+        rows = [self._model_rows(play, piece, compare=False)["model"] for piece in pieces]
+        return _summary(pieces, rows)
+
+    def baselines(self, pieces: Sequence[Piece]) -> Scores:
+        return _summaries(pieces, [self._baseline_rows(piece) for piece in pieces])
+
+    def everything(self, play: Play, pieces: Sequence[Piece]) -> Scores:
+        """The model, the model told a wrong genre or none, what `perform` writes, and baselines."""
+        scores = _summaries(pieces, [self._model_rows(play, piece, True) for piece in pieces])
+        return scores | self.baselines(pieces)
+
+    def _model_rows(self, play: Play, piece: Piece, compare: bool) -> dict[str, Row]:
+        notes, genres = performance_of(piece), len(self.habits.genres)
+        own, told = self.habits.number(piece.genre), np.eye(genres + 1)
+        others = [*range(own), *range(own + 1, genres + 1)] if compare and own < genres > 1 else []
+        heard = TIMINGS[self.timing](notes)
+        velocities, losses = play(heard, told[[own, *others]])
+        rows = [
+            self._row(notes, each, None if losses is None else losses[index])
+            for index, each in enumerate(velocities)
+        ]
+        found = {"model": rows[0]}
+        if compare:
+            found["performed"] = self._row(notes, self._performed(heard, velocities[0], own))
+        if others:
+            wrong = {name: float(np.mean([row[name] for row in rows[1:-1]])) for name in rows[0]}
+            found |= {"no_genre": rows[-1], "wrong_genre": wrong}
+        return found
+
+    def _performed(
+        self, notes: Performance, predicted: Float[np.ndarray, "N"], genre: int
+    ) -> Float[np.ndarray, "N"]:
+        """What `perform --replace` writes, which owes nothing to the input's velocities."""
+        written, played = predicted.copy(), ~np.isnan(predicted)
+        written[played] = Shaping(replace=True).apply(
+            notes.start_seconds[played],
+            predicted[played],
+            predicted[played],
+            self.habits.spread[genre],
+        )
+        return written
+
+    def _baseline_rows(self, piece: Piece) -> dict[str, Row]:
+        notes, own = performance_of(piece), self.habits.number(piece.genre)
+        return {
+            "constant": self._row(notes, np.full(len(notes), self.habits.constant[own])),
+            "per_pitch": self._row(notes, np.array(self.habits.per_pitch[own])[notes.pitch]),
+        }
+
+    def _row(
+        self, notes: Performance, velocities: Float[np.ndarray, "N"], loss: float | None = None
+    ) -> Row:
+        velocities, played = as_written(velocities), ~np.isnan(velocities)
+        if loss is None:
+            loss = held_matrix_loss(velocities, notes.velocity, cell_owners(notes))
+        pair = velocities[played], notes.velocity[played].astype(float)
+        own = {name: float(metric(*pair)) for name, metric in self.own_metrics.items()}
+        return velocity_scores(*pair) | {"matrix_loss": float(loss)} | own
+
+
+def _summaries(pieces: Sequence[Piece], rows: Sequence[Mapping[str, Row]]) -> Scores:
+    """A predictor that only some pieces have, such as a wrong genre, is scored on those."""
+    scores = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        having = [index for index, row in enumerate(rows) if name in row]
+        scores[name] = _summary([pieces[i] for i in having], [rows[i][name] for i in having])
+    return scores
+
+
+def _summary(pieces: Sequence[Piece], rows: Sequence[Row]) -> Scores:
+    def of(chosen: Sequence[int]) -> Scores:
+        notes = sum(len(performance_of(pieces[index])) for index in chosen)
+        means = mean_over_pieces([rows[index] for index in chosen])
+        return {"pieces": len(chosen), "notes": notes} | means
+
+    genres = {
+        genre: of([index for index, piece in enumerate(pieces) if piece.genre == genre])
+        for genre in sorted({piece.genre for piece in pieces} - {""})
+    }
+    return of(range(len(pieces))) | {"genres": genres}

@@ -1,0 +1,163 @@
+"""How StyleNet learns: from batches of whole pieces, cut into chunks, one genre after another."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, UInt8
+
+from data_pipeline import DataError, Piece
+from data_pipeline.dynamics.habits import Habits, performance_of
+from data_pipeline.dynamics.matrices import KEYS, Placement, to_cells
+from nmp_jax.config.schema import Config
+from nmp_jax.models import Dropout
+from nmp_jax.models.dynamics.players import MOST_STEPS, StyleNetPlayer
+from nmp_jax.models.dynamics.stylenet import to_inputs, to_targets
+from nmp_jax.tasks.base import Dataset, Loss, Tree
+from nmp_jax.tasks.dynamics.task import VALIDATION_ROWS, Dynamics
+from nmp_jax.tasks.hyper import Hyper
+from nmp_jax.tasks.shuffling import shuffled
+
+BLOCK_ROWS = 64  # a batch of the paper's has about 100 chunks, but may have over 400
+
+
+class Matrices(NamedTuple):
+    """Pieces in the order of their genres, with their steps end to end."""
+
+    cells: UInt8[Array, "S 88"]
+    first: Int[Array, "P"]
+    steps: Int[Array, "P"]
+    genre_bounds: Int[Array, "G+1"]  # among the pieces
+
+
+class Chunks(NamedTuple):
+    """The chunks of one batch are all of one genre."""
+
+    first: Int[Array, "*B"]
+    length: Int[Array, "*B"]
+    genre: Int[Array, "*B"]
+    semitones: Int[Array, "*B"]
+
+
+class StyleChunks(Dynamics):
+    unit = "steps"
+    player: StyleNetPlayer
+
+    def __init__(self, config: Config, habits: Habits) -> None:
+        super().__init__(config, habits)
+        self.player = StyleNetPlayer(config, habits)
+        self.length, self.genres = config.data.run_length, len(habits.genres)
+
+    def usable(self, piece: Piece) -> bool:
+        placement = Placement.of(performance_of(piece))
+        return bool(placement.placed.sum() > 1) and placement.steps <= MOST_STEPS
+
+    def training_set(self, pieces: Sequence[Piece]) -> Dataset:
+        """An epoch is a pass over the largest genre. The others start again as they run out."""
+        matrices, size = self._matrices(pieces), self.config.train.batch_size
+        for genre, count in zip(self.habits.genres, np.diff(matrices.genre_bounds), strict=True):
+            if not count:
+                raise DataError(f"no training piece of {genre} fits StyleNet's matrix; remove them")
+        chunks = np.split(-(-matrices.steps // self.length), matrices.genre_bounds[1:-1])
+        rows = max(int(np.sort(counts)[-size:].sum()) for counts in chunks)
+        batches = self.genres * -(-max(map(len, chunks)) // size)
+        return Dataset(matrices, rows, self.length, batches, BLOCK_ROWS)
+
+    def validation_set(self, pieces: Sequence[Piece]) -> Dataset:
+        matrices = self._matrices(pieces)
+        spans: list[tuple[int, int, int, int]] = []
+        for genre in range(self.genres):
+            own = slice(*matrices.genre_bounds[genre : genre + 2])
+            for first, steps in zip(matrices.first[own], matrices.steps[own], strict=True):
+                spans += [
+                    (first + offset, min(self.length, steps - offset), genre, 0)
+                    for offset in range(0, steps, self.length)
+                ]
+            spans += [(0, 0, genre, 0)] * (-len(spans) % VALIDATION_ROWS)
+        if not spans:
+            raise DataError("no validation piece has a genre that is trained on; give more files")
+        chunks = Chunks(*np.array(spans, np.int32).T.reshape(4, -1, VALIDATION_ROWS))
+        arrays = matrices, chunks
+        return Dataset(arrays, VALIDATION_ROWS, self.length, len(chunks.first), pieces=pieces)
+
+    def draw(
+        self, arrays: Matrices, hyper: Hyper, step: Int[Array, ""], rows: Int[Array, "B"]
+    ) -> tuple[Chunks, Bool[Array, "B"]]:
+        size = self.config.train.batch_size
+        turn, genre = jnp.divmod(step, self.genres)
+        lowest = arrays.genre_bounds[genre]
+        total: Any = arrays.genre_bounds[genre + 1] - lowest
+        epoch, batch = jnp.divmod(turn, -(-total // size))
+        position = batch * size + jnp.arange(min(size, len(arrays.first)))
+        key, present = hyper.key("shuffle", epoch * self.genres + genre), position < total
+        piece = lowest + shuffled(key, jnp.where(present, position, 0), total.astype(jnp.uint32))
+
+        steps = jnp.where(present, arrays.steps[piece], 0)
+        counts = -(-steps // self.length)
+        ends = jnp.cumsum(counts)
+        slot = (rows[:, None] >= ends[None, :-1]).sum(1)
+        offset = (rows - (ends - counts)[slot]) * self.length
+        reach = hyper.transpose
+        shift = jax.random.randint(hyper.key("augment", step), (), -reach, reach + 1)
+        chunks = Chunks(
+            arrays.first[piece[slot]] + offset,
+            jnp.clip(steps[slot] - offset, 0, self.length),
+            jnp.broadcast_to(genre, rows.shape),
+            jnp.broadcast_to(shift, rows.shape),
+        )
+        return chunks, rows < ends[-1]
+
+    def loss(self, params: Tree, arrays: Matrices, drawn: Chunks, dropout: Dropout) -> Loss:
+        """The paper's: the mean squared error over all 88 keys of a step, silent or not."""
+        position = jnp.arange(self.length)[:, None]
+        real = position < drawn.length[None]
+        cells = arrays.cells[jnp.where(real, drawn.first[None] + position, 0)]
+        cells = _transposed(cells, drawn.semitones[0])
+        outputs = self.player.model.one_genre(
+            params, to_inputs(cells), drawn.length, drawn.genre[0], dropout
+        )
+        cost = jnp.square(outputs - to_targets(cells)).mean(-1)
+        return Loss(jnp.where(real, cost, 0).sum(), real.sum(dtype=jnp.float32))
+
+    def init_optimizer(self, params: Tree) -> Tree:
+        """One Adam state for each genre, over the shared layer and that genre's GenreNet."""
+        states = [Dynamics.init_optimizer(self, _view(params, 0))] * self.genres
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+
+    def update(
+        self, params: Tree, optimizer: Tree, gradients: Tree, hyper: Hyper, step: Int[Array, ""]
+    ) -> tuple[Tree, Tree]:
+        """Leaves the other genres' weights and moments exactly as they are."""
+        genre = step % self.genres
+        moments = jax.tree.map(operator.itemgetter(genre), optimizer)
+        moved, moments = super().update(
+            _view(params, genre), moments, _view(gradients, genre), hyper, step
+        )
+        genres, optimizer = jax.tree.map(
+            lambda stacked, own: stacked.at[genre].set(own),
+            (params["genres"], optimizer),
+            (moved["genres"], moments),
+        )
+        return moved | {"genres": genres}, optimizer
+
+    def _matrices(self, pieces: Sequence[Piece]) -> Any:
+        genres = np.array([self.habits.number(piece.genre) for piece in pieces])
+        cells = [to_cells(performance_of(pieces[i])) for i in genres.argsort(kind="stable")]
+        steps = np.array([len(each) for each in cells], np.int32)
+        bounds = np.sort(genres).searchsorted(np.arange(self.genres + 1)).astype(np.int32)
+        first = steps.cumsum(dtype=np.int32) - steps
+        return Matrices._make([np.concatenate(cells), first, steps, bounds])
+
+
+def _view(tree: Tree, genre: Int[Array, ""] | int) -> Tree:
+    """What one genre trains."""
+    return tree | {"genres": jax.tree.map(operator.itemgetter(genre), tree["genres"])}
+
+
+def _transposed(cells: UInt8[Array, "T B 88"], semitones: Int[Array, ""]) -> UInt8[Array, "T B 88"]:
+    keys = len(KEYS)
+    padded = jnp.pad(cells, ((0, 0), (0, 0), (keys, keys)))
+    return jax.lax.dynamic_slice_in_dim(padded, keys - semitones, keys, 2)

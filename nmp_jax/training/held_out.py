@@ -1,0 +1,37 @@
+"""Which pieces of a corpus a model may fairly be judged on."""
+
+import logging
+from collections.abc import Sequence
+
+from data_pipeline import Corpus, DataError, Piece, WorkSet
+from nmp_jax.config import Config, load_config
+from nmp_jax.config.data import load_data
+from nmp_jax.config.loading import Settings
+
+# The metre and the instruments select what is learnt from. Any human playing can be scored.
+_OPEN_FILTERS = {"data.only_four_four": False, "data.only_piano": False}
+
+logger = logging.getLogger(__name__)
+
+
+def load_for_scoring(config: Config, changes: Settings, works: WorkSet | None) -> Corpus:
+    """A model's own corpus is read as in training, so that it has the same test part."""
+    if config.task == "dynamics":
+        corpus = load_data(load_config(config, _OPEN_FILTERS | changes))
+        digests = {piece.work.digest for piece in corpus.pieces}
+        if works is None or not all(digest.tobytes() in digests for digest in works.digests):
+            return corpus
+    return load_data(config)
+
+
+def unseen(pieces: Sequence[Piece], works: WorkSet, keep_seen: bool = False) -> list[Piece]:
+    """Says how many pieces the model knows, and leaves them out unless `keep_seen`."""
+    seen = works.contains(pieces)
+    fate = "they stay in, since the split is given" if keep_seen else "they are left out"
+    said = (
+        f"{seen.sum()} of {len(pieces)} pieces are works that the model was trained or validated on"
+    )
+    if seen.all() and not keep_seen:
+        raise DataError(f"{said}; give other music, or a manifest whose split puts these in test")
+    logger.info("%s", f"{said}; {fate}" if seen.any() else said)
+    return [piece for piece, known in zip(pieces, seen, strict=True) if keep_seen or not known]
