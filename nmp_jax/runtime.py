@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import shutil
-import sysconfig
 
+from data_pipeline.errors import UserError
 from data_pipeline.files import cache_folder
 
 MOST_CPU_DEVICES = 16
@@ -28,7 +27,26 @@ def configure() -> None:
             jax.config.update("jax_num_cpu_devices", min(cores or 1, MOST_CPU_DEVICES))
 
 
-def program(name: str) -> str:
-    """How to call a program of this Python environment, whether or not that is activated."""
-    own = shutil.which(name, path=sysconfig.get_path("scripts"))
-    return own if own and own != shutil.which(name) else name
+def join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:
+    """Connects to the other hosts of a run. With `coordinator="auto"`, JAX asks the cluster."""
+    explicit = coordinator and ":" in coordinator and hosts and index is not None and index < hosts
+    if coordinator != "auto" and not explicit:
+        raise UserError(
+            "several hosts need --coordinator=HOST:PORT, --hosts=N and a --host_index below N"
+        )
+    configure()
+    import jax
+
+    if coordinator == "auto":
+        jax.distributed.initialize()
+        return
+    on_loopback = str(coordinator).startswith(
+        ("127.", "localhost:")
+    )  # then it listens nowhere else
+    jax.distributed.initialize(
+        coordinator,
+        hosts,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if on_loopback else None,
+    )

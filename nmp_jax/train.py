@@ -5,7 +5,6 @@ Example:
 """
 
 import os
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from absl import flags
 from data_pipeline.command import run_command
 from nmp_jax import runtime
 from nmp_jax.config import Config
-from nmp_jax.config.command_line import default_workdir, define_run_flags, resolve
+from nmp_jax.config.command_line import default_workdir, define_run_flags, resolve, where_to_look
 from nmp_jax.config.data import load_data
-from nmp_jax.config.loading import Overrides
+from nmp_jax.config.loading import Overrides, flatten
 from nmp_jax.reporting.tables import score_table
 from nmp_jax.training.work_folder import WorkFolder
 
@@ -37,7 +36,7 @@ def train(
     """
     resolved = resolve(config, data, overrides)
     folder = WorkFolder(Path(workdir or default_workdir(config, resolved)).expanduser())
-    folder.check_config(resolved)
+    folder.check(flatten(resolved))
     corpus = load_data(resolved)
 
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
@@ -49,12 +48,22 @@ def train(
 
 def _main(given: flags.FlagValues) -> None:
     config = resolve(given.config, given.data, given.set)
+    if given.coordinator or given.hosts or given.host_index:
+        runtime.join_hosts(given.coordinator, given.hosts, given.host_index)
     workdir = given.workdir or default_workdir(given.config, config)
     results = train(config, workdir=workdir)
-    print(score_table(results["test"]))
-    print(f"\nResults are in {workdir}. For curves and pictures:")
-    print(f"  {shlex.join([runtime.program('tensorboard'), '--logdir', str(workdir)])}")
+    if results:
+        print(score_table(results["test"]), where_to_look(workdir), sep="\n\n")
+
+
+def _flags() -> flags.FlagValues:
+    own = define_run_flags()
+    coordinator_help = "For one run on several hosts: HOST:PORT of the first, or auto on a TPU pod."
+    flags.DEFINE_string("coordinator", None, coordinator_help, flag_values=own)
+    flags.DEFINE_integer("hosts", None, "How many hosts there are.", 1, flag_values=own)
+    flags.DEFINE_integer("host_index", None, "This host's number, from 0.", 0, flag_values=own)
+    return own
 
 
 if __name__ == "__main__":
-    run_command(_main, define_run_flags(), __doc__)
+    run_command(_main, _flags(), __doc__)

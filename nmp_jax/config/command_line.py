@@ -1,6 +1,9 @@
 """The arguments that the commands which train have in common."""
 
 import os
+import shlex
+import shutil
+import sysconfig
 from pathlib import Path
 
 from absl import flags
@@ -34,13 +37,22 @@ def resolve(
 ) -> Config:
     """The config to run, with a data path that holds from any folder."""
     changes = parse_overrides(overrides) | ({} if data is None else {"data.source": str(data)})
-    loaded = load_config(config, changes)
-    path = Path(loaded.data.source).expanduser()
-    if not path.exists():
-        return loaded
-    return load_config(loaded, {"data.source": str(path.resolve())})
+    return with_absolute_source(load_config(config, changes))
+
+
+def with_absolute_source(config: Config) -> Config:
+    path = Path(config.data.source).expanduser()
+    return load_config(config, {"data.source": str(path.resolve())}) if path.exists() else config
 
 
 def default_workdir(name: str | os.PathLike[str] | Config, config: Config) -> Path:
     stem = config.model.name.rpartition(":")[2] if isinstance(name, Config) else Path(name).stem
     return Path("runs", f"{stem}-{Path(config.data.source).stem}")
+
+
+def where_to_look(workdir: str | os.PathLike[str]) -> str:
+    """Ends a command's output. The TensorBoard command works with no environment activated."""
+    installed = shutil.which("tensorboard", path=sysconfig.get_path("scripts"))
+    program = installed if installed and installed != shutil.which("tensorboard") else "tensorboard"
+    command = shlex.join([program, "--logdir", str(workdir)])
+    return f"Results are in {workdir}. For curves and pictures:\n  {command}"

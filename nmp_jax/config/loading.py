@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
@@ -15,6 +15,8 @@ from data_pipeline.errors import UserError, nearest
 from nmp_jax.config.schema import MODELS, Config
 
 MAX_FILE_BYTES = 1 << 20
+SECTIONS = (*Config.model_fields, "sweep")
+Schema = TypeVar("Schema", bound=BaseModel)
 Settings = dict[str, Any]  # flat: {"train.epochs": 5}
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -79,7 +81,7 @@ def flatten(tree: BaseModel | Mapping[str, Any]) -> Settings:
     settings: Settings = {}
     top = tree.model_dump(mode="json") if isinstance(tree, BaseModel) else tree
     for name, value in top.items():
-        if name in Config.model_fields and (value is None or isinstance(value, Mapping)):
+        if name in SECTIONS and (value is None or isinstance(value, Mapping)):
             found = {f"{name}.{key}": item for key, item in (value or {}).items()}
         else:
             found = {str(name): value}
@@ -89,23 +91,38 @@ def flatten(tree: BaseModel | Mapping[str, Any]) -> Settings:
     return settings
 
 
-def validate(settings: Settings) -> Config:
+def nested(settings: Settings) -> dict[str, dict[str, Any]]:
     tree: dict[str, dict[str, Any]] = {}
     for key, value in settings.items():
         section, _, name = key.partition(".")
-        if section not in Config.model_fields or not name:
-            raise _unknown_key(key, _keys(settings))
         tree.setdefault(section, {})[name] = value
+    return tree
+
+
+def validate(settings: Settings) -> Config:
+    if any(key.startswith("sweep.") for key in settings):
+        raise ConfigError("this config describes a sweep; run it with python -m nmp_jax.sweep")
+    return validate_as(Config, settings)
+
+
+def validate_as(schema: type[Schema], settings: Settings) -> Schema:
+    sections = {name: field.annotation for name, field in schema.model_fields.items()}
+    if "model" in sections:
+        sections["model"] = MODELS.get(str(settings.get("model.name")), MODELS["recurrent"])
+    for key in settings:
+        section, _, name = key.partition(".")
+        if section not in sections or not name:
+            raise _unknown_key(key, sections)
     try:
-        return Config.model_validate(tree)
+        return schema.model_validate(nested(settings))
     except ValidationError as error:
-        raise _explain(error.errors()[0], settings) from None
+        raise _explain(error.errors()[0], sections) from None
 
 
-def to_yaml(config: Config) -> bytes:
-    """The whole config, defaults included, as a file that `load_config` reads back."""
+def to_yaml(settings: Settings) -> bytes:
+    """A file that `read_settings` reads back."""
     yaml, text = YAML(pure=True), io.BytesIO()
-    yaml.dump(config.model_dump(mode="json"), text)
+    yaml.dump(nested(settings), text)
     return text.getvalue()
 
 
@@ -124,37 +141,27 @@ def _parse_yaml(text: bytes | str, origin: str) -> Any:
         raise ConfigError(f"{origin} is not valid YAML{where}: {problem}{mend}") from None
 
 
-def _sections(settings: Settings) -> dict[str, Any]:
-    model = MODELS.get(str(settings.get("model.name")), MODELS["recurrent"])
-    return {name: field.annotation for name, field in Config.model_fields.items()} | {
-        "model": model
-    }
-
-
-def _keys(settings: Settings) -> list[str]:
-    return [
-        f"{name}.{key}" for name, kind in _sections(settings).items() for key in kind.model_fields
+def _unknown_key(key: str, sections: dict[str, Any]) -> ConfigError:
+    valid = [
+        f"{section}.{name}" for section, kind in sections.items() for name in kind.model_fields
     ]
-
-
-def _unknown_key(key: str, valid: list[str]) -> ConfigError:
     # A right name in the wrong section is a likelier slip than a similar name in the right one.
     misplaced = [name for name in valid if name.split(".")[1] == key.split(".")[-1]]
     hint = f'did you mean "{misplaced[0]}"?' if misplaced else nearest(key, valid)
     return ConfigError(f'unknown key "{key}"; {hint}')
 
 
-def _explain(error: Mapping[str, Any], settings: Settings) -> ConfigError:
+def _explain(error: Mapping[str, Any], sections: dict[str, Any]) -> ConfigError:
     section, *rest = error["loc"]
     names = rest[1:2] if section == "model" else rest[:1]  # pydantic puts the model's kind first
     key, message = ".".join([section, *names]), error["msg"].removeprefix("Value error, ")
     if not names:
         return ConfigError(message)
     if error["type"] == "extra_forbidden":
-        return _unknown_key(key, _keys(settings))
+        return _unknown_key(key, sections)
     value = error["input"]
     if error["type"] == "literal_error":
-        choices = get_args(_sections(settings)[section].model_fields[names[0]].annotation)
+        choices = get_args(sections[section].model_fields[names[0]].annotation)
         message = nearest(str(value), choices)
     shown = (
         f"a {type(value).__name__}"

@@ -15,7 +15,7 @@ PURPOSES = ("weights", "shuffle", "augment", "dropout")
 
 
 class Hyper(NamedTuple):
-    """Scalars, named as in the config."""
+    """Scalars, one for each of the config's `HYPER_KEYS`."""
 
     seed: Any
     learning_rate: Any

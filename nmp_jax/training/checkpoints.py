@@ -4,7 +4,9 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import jax
 from flax import serialization
 from orbax.checkpoint import v1 as ocp
 
@@ -37,13 +39,13 @@ class Checkpoints:
                 "the earlier ones are kept, so mend that and run the same command again"
             ) from error
 
-    def restore(self, template: Tree) -> Tree:
-        """The latest checkpoint, in the structure of `template`."""
+    def load(self) -> dict[str, Any]:
+        """The latest checkpoint as nested dicts, for `flax.serialization.from_state_dict`."""
         place = Path(self._checkpointer.directory) / str(self.latest)
         try:
-            stored = self._checkpointer.load()
+            stored: Tree = self._checkpointer.load()
             if stored["format"] <= FORMAT:
-                return serialization.from_state_dict(template, stored["tree"])
+                return stored["tree"]
         except Exception as error:  # Orbax has no error type of its own
             raise UserError(
                 f"the checkpoint {place} is damaged ({type(error).__name__}); "
@@ -55,8 +57,13 @@ class Checkpoints:
 @contextlib.contextmanager
 def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of every array's sharding
+    context = ocp.Context()
+    if jax.process_count() > 1:  # the first host has the whole state, and the others take no part
+        context.multiprocessing.active_processes = {0}
+        context.multiprocessing.barrier_sync_key_prefix = "leader"
     with ocp.training.Checkpointer(
         folder.resolve(),
+        context=context,
         preservation_policy=ocp.training.preservation_policies.LatestN(KEPT),
         cleanup_tmp_directories=True,
         lightweight_initialize=True,

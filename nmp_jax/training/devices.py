@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from nmp_jax.tasks import Dataset, Tree
 
@@ -34,13 +34,17 @@ class Layout:
 
     @classmethod
     def for_one_trial(cls, training: Dataset) -> "Layout":
-        devices, block_steps = jax.devices(), None
-        if jax.default_backend() == "cpu":
-            block_steps = CPU_BLOCK_STEPS
-            if jax.process_count() == 1:
-                worthwhile = training.rows * training.row_steps // CPU_DEVICE_STEPS
-                devices = devices[: max(1, min(worthwhile, training.rows))]
-        return cls(tuple(devices), True, block_steps, vmap_trials=False)
+        devices = jax.devices()
+        if jax.default_backend() == "cpu" and jax.process_count() == 1:
+            worthwhile = training.rows * training.row_steps // CPU_DEVICE_STEPS
+            devices = devices[: max(1, min(worthwhile, training.rows))]
+        return cls(tuple(devices), True, _block_steps(), vmap_trials=False)
+
+    @classmethod
+    def for_trials(cls, count: int) -> "Layout":
+        # A core is kept busy by one trial, and vmapping more only pushes them out of its cache.
+        vmap_trials = jax.default_backend() != "cpu"
+        return cls(tuple(jax.local_devices()[:count]), False, _block_steps(), vmap_trials)
 
     @property
     def local_count(self) -> int:
@@ -51,6 +55,7 @@ class Layout:
         sharers = len(self.devices) if self.share_batch else 1
         rows = -(-data.rows // sharers)
         blocks = min(rows, -(-rows * data.row_steps // self.block_steps)) if self.block_steps else 1
+        blocks = max(blocks, -(-rows // (data.block_rows or rows)))
         own = jnp.arange(blocks * -(-rows // blocks)).reshape(blocks, -1)
         return own * sharers + jax.lax.axis_index(AXIS) if self.share_batch else own
 
@@ -58,15 +63,38 @@ class Layout:
         """Sums over the devices that share a batch."""
         return jax.lax.psum(tree, AXIS) if self.share_batch else tree
 
-    def compile(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
-        """Runs `function(trial, shared)` for each trial, on `spread` and `replicate`d arrays."""
+    def compile(self, function: Callable[[Tree, Tree], Tree]) -> Any:
+        """From `function(trial, shared)` to a program of `(trials, chosen, shared)`.
 
-        def on_device(trials: Tree, shared: Tree) -> Tree:
-            if self.vmap_trials:
-                return jax.vmap(function, (0, None))(trials, shared)
-            return jax.lax.map(lambda trial: function(trial, shared), trials)
+        It changes the chosen trials, or all if `chosen` is None. Its first two arguments come from
+        `spread`, and the last from `replicate`.
+        """
+
+        def on_device(trials: Tree, chosen: Bool[Array, "N"] | None, shared: Tree) -> Tree:
+            def change(trial: Tree) -> Tree:
+                return function(trial, shared)
+
+            if chosen is None:
+                return jax.lax.map(change, trials)
+            if self.vmap_trials:  # a vmapped `cond` would copy the shared corpus for each trial
+                return jax.vmap(_select)(chosen, jax.vmap(change)(trials), trials)
+            return jax.lax.map(
+                lambda pair: jax.lax.cond(pair[0], change, _same, pair[1]), (chosen, trials)
+            )
 
         return jax.pmap(on_device, AXIS, devices=self.devices)
+
+    def compile_put(self, create: Callable[[Tree], Tree]) -> Any:
+        """A program of `(trials, slot, argument)` that puts `create(argument)` in a slot."""
+
+        def on_device(trials: Tree, slot: Int[Array, ""], argument: Tree) -> Tree:
+            def put(old: Array, new: Array) -> Array:
+                index = slot if self.share_batch else slot - len(old) * jax.lax.axis_index(AXIS)
+                return old.at[index].set(new, mode="drop", wrap_negative_indices=False)
+
+            return jax.tree.map(put, trials, create(argument))
+
+        return jax.pmap(on_device, AXIS, devices=self.devices, donate_argnums=0)
 
     def replicate(self, tree: Tree) -> Tree:
         """Host arrays that give each device a copy."""
@@ -84,10 +112,34 @@ class Layout:
 
     def place(self, tree: Tree) -> Tree:
         """Moves the result of `spread` or `replicate` to the devices, once."""
-        return jax.pmap(lambda arrays: arrays, devices=self.devices)(tree)
+        return jax.pmap(_same, AXIS, devices=self.devices)(tree)
 
     def gather(self, tree: Tree) -> Tree:
         """The inverse of `spread`."""
         if self.share_batch:
             return jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0))[0], tree)
-        return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(-1, *leaf.shape[2:]), tree)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), jax.device_get(tree))
+
+    def gather_one(self, tree: Tree, slot: int) -> Tree:
+        """One trial on the host, without copying the others there."""
+        device, index = divmod(slot, jax.tree.leaves(tree)[0].shape[1])
+        return jax.device_get(
+            _row(jax.tree.map(lambda leaf: leaf.addressable_data(device), tree), index)
+        )
+
+
+def _block_steps() -> int | None:
+    return CPU_BLOCK_STEPS if jax.default_backend() == "cpu" else None
+
+
+def _select(chosen: Bool[Array, ""], new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(lambda this, that: jnp.where(chosen, this, that), new, old)
+
+
+def _same(tree: Tree) -> Tree:
+    return tree
+
+
+@jax.jit
+def _row(shard: Tree, index: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[0, index], shard)

@@ -29,10 +29,27 @@ class Cadence:
         return self._steps - step % self._steps
 
     def due(self, step: int) -> bool:
-        return step % self._steps == 0 or time.monotonic() - self._last >= self._seconds
+        return step % self._steps == 0 or self.overdue()
+
+    def overdue(self) -> bool:
+        return time.monotonic() - self._last >= self._seconds
 
     def done(self) -> None:
         self._last = time.monotonic()
+
+
+class Stride:
+    """How many steps to dispatch at once, so that the host gets a turn about every second."""
+
+    def __init__(self) -> None:
+        self.steps, self.steps_per_second = 1, 0.0
+
+    @contextlib.contextmanager
+    def timing(self, steps: int) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.steps_per_second = steps / (time.perf_counter() - start)
+        self.steps = max(1, int(self.steps_per_second))
 
 
 class Allowance:

@@ -7,23 +7,23 @@ import jax
 import numpy as np
 
 from nmp_jax.config.schema import Config
-from nmp_jax.tasks import Hyper, Problem, Task, Tree
+from nmp_jax.tasks import Hyper, Problem, Tree
 from nmp_jax.training import step
 from nmp_jax.training.devices import Layout
 from nmp_jax.training.step import Progress, Trial
 
 
 class Population:
-    """Holds the trials and the corpus on the devices. Calls return before the work is done."""
+    """Holds slots of trials, and the corpus, on the devices. Calls return before the work is done.
 
-    def __init__(self, problem: Problem, layout: Layout, trials: Trial) -> None:
-        """`trials` are host arrays with a leading axis of trials, as `new_trials` gives."""
-        task, training, validation = problem
-        self.layout = layout
-        self._training, self._validation = layout.place(
-            layout.replicate((training.arrays, validation.arrays))
-        )
-        self.state = layout.place(layout.spread(trials))
+    It takes no device memory until `load`, so `bytes_needed` can be asked first.
+    """
+
+    def __init__(self, problem: Problem, layout: Layout, slots: int = 1) -> None:
+        task, training, validation = self.problem = problem
+        self.layout, self.slots = layout, slots
+        self.state: Tree = None
+        self._data: Tree = None
 
         def advance(trial: Trial, shared: Tree) -> Trial:
             arrays, steps = shared
@@ -32,15 +32,53 @@ class Population:
         def validate(trial: Trial, arrays: Tree) -> Trial:
             return step.validate(task, layout, validation._replace(arrays=arrays), trial)
 
+        create = jax.jit(functools.partial(step.new_trial, task))  # so that it is traced only once
+        self.shapes: Trial = create.eval_shape(Hyper.of(task.config))
         self._advance, self._validate = layout.compile(advance), layout.compile(validate)
+        self._start = layout.compile_put(create)
 
-    def advance(self, steps: int) -> None:
+    def blank(self) -> Trial:
+        """Empty slots, as host arrays."""
+        return jax.tree.map(
+            lambda leaf: np.zeros((self.slots, *leaf.shape), leaf.dtype), self.shapes
+        )
+
+    def bytes_needed(self) -> int:
+        """On each device, by the compiler's account of the larger program."""
+        layout, (_, training, validation) = self.layout, self.problem
+        trials, chosen = layout.spread(self.blank()), self._chosen([True] * self.slots)
+        programs = (
+            self._advance.lower(trials, chosen, layout.replicate((training.arrays, np.int32(1)))),
+            self._validate.lower(trials, chosen, layout.replicate(validation.arrays)),
+        )
+        accounts = [program.compile().memory_analysis() for program in programs]
+        return max(
+            use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+            for use in accounts
+        )
+
+    def load(self, trials: Trial) -> None:
+        """`trials` are host arrays with a leading axis of slots."""
+        layout, (_, training, validation) = self.layout, self.problem
+        data = layout.replicate((training.arrays, validation.arrays))
+        self.state, self._data = layout.place((layout.spread(trials), data))
+
+    def unload(self) -> None:
+        """Frees the devices' memory, and keeps the compiled programs."""
+        self.state = self._data = None
+
+    def start(self, slot: int, config: Config) -> None:
+        self.state = self._start(
+            self.state, *self.layout.replicate((np.int32(slot), Hyper.of(config)))
+        )
+
+    def advance(self, steps: int, chosen: Sequence[bool] | None = None) -> None:
         for done in range(0, steps, step.MOST_STEPS):
             count = self.layout.replicate(np.int32(min(step.MOST_STEPS, steps - done)))
-            self.state = self._advance(self.state, (self._training, count))
+            self.state = self._advance(self.state, self._chosen(chosen), (self._data[0], count))
 
-    def validate(self) -> None:
-        self.state = self._validate(self.state, self._validation)
+    def validate(self, chosen: Sequence[bool] | None = None) -> None:
+        self.state = self._validate(self.state, self._chosen(chosen), self._data[1])
 
     def progress(self) -> Progress:
         return self.layout.gather(self.state.progress)
@@ -49,12 +87,12 @@ class Population:
         """The whole population on the host, with no device axis."""
         return self.layout.gather(self.state)
 
+    def best_params(self, slot: int) -> Tree:
+        return self.layout.gather_one(self.state.best_params, slot)
 
-def new_trials(task: Task, configs: Sequence[Config]) -> Trial:
-    create = jax.jit(functools.partial(step.new_trial, task))
-    trials = [create(Hyper.of(config)) for config in configs]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trials)
+    def _chosen(self, chosen: Sequence[bool] | None) -> np.ndarray | None:
+        return None if chosen is None else self.layout.spread(np.asarray(chosen, bool))
 
 
-def pick(trials: Tree, index: int) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[index], trials)
+def pick(trials: Tree, slot: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[slot], trials)

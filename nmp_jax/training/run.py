@@ -3,28 +3,28 @@
 import contextlib
 import dataclasses
 import logging
-import math
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from flax import serialization
 
-from data_pipeline import Corpus, UserError, WorkSet
-from nmp_jax.config.schema import MAX_STEPS, Config
+from data_pipeline import Corpus, UserError
+from nmp_jax.config.loading import flatten
+from nmp_jax.config.own_code import code_fingerprints
+from nmp_jax.config.schema import Config
 from nmp_jax.tasks import Problem, Scores, Tree
+from nmp_jax.training import hosts, outcome
 from nmp_jax.training.checkpoints import Checkpoints, open_checkpoints
-from nmp_jax.training.devices import Layout
 from nmp_jax.training.model_file import TrainedModel
-from nmp_jax.training.pacing import Allowance, Cadence, deferring_signals
-from nmp_jax.training.population import Population, new_trials, pick
+from nmp_jax.training.pacing import Allowance, Cadence, Stride, deferring_signals
+from nmp_jax.training.population import Population, pick
 from nmp_jax.training.progress_bar import progress_bar
 from nmp_jax.training.step import Progress, Trial
 from nmp_jax.training.tensorboard import Board
-from nmp_jax.training.work_folder import WorkFolder, write_json
+from nmp_jax.training.work_folder import WorkFolder, read_json, write_json
 
-DISPATCH_SECONDS = 1.0  # between looks at the clock, the loss and the signals
 REPORT_SHARE = 0.05  # of the time goes to validation scores and pictures
 
 Draw = Callable[[Scores, Tree], Mapping[str, np.ndarray]]
@@ -36,176 +36,145 @@ class DivergedError(UserError):
 
 
 def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[str, Any]:
-    """Trains what is left, and returns what it writes to `metrics.json`.
+    """Trains what is left. Returns what it writes to `metrics.json`, on the first host only.
 
     `draw` turns validation scores and the task's example into pictures for TensorBoard.
     """
     problem = Problem.of(config, corpus)
-    last_step = total_steps(config, problem)
-    trials = new_trials(problem.task, [config])  # a model that cannot be built claims no folder
-    with folder.claim(config, corpus.fingerprint):
-        if results := folder.finished(config):
-            logger.info("%s is already trained; raise train.epochs to go on", folder.path)
-            return results
-        with open_checkpoints(folder.checkpoints) as checkpoints:
-            if checkpoints.latest is not None:
-                trials = checkpoints.restore(trials)
-                logger.info("resuming from step %d", checkpoints.latest)
-            with contextlib.closing(Board(folder.tensorboard, checkpoints.latest or 0)) as board:
-                training = _Run(config, corpus, problem, folder, checkpoints, board, draw)
-                return training.finish(training.fit(trials, last_step))
-
-
-def total_steps(config: Config, problem: Problem) -> int:
-    steps = min(config.train.epochs * problem.training.batches, config.train.max_steps or math.inf)
-    if steps > MAX_STEPS:
-        raise UserError(
-            f"train.epochs asks for {steps:,} steps, over the limit of {MAX_STEPS:,}; lower it"
+    last_step = outcome.total_steps(config, problem)
+    if jax.process_index() > 0:
+        hosts.follow(problem, corpus)
+        return {}
+    with contextlib.ExitStack() as held:
+        population = held.enter_context(hosts.lead(problem, corpus))  # a bad model claims no folder
+        held.enter_context(folder.locked())
+        folder.claim(flatten(config), corpus.fingerprint, code_fingerprints(config))
+        if folder.metrics.exists() and folder.model.exists():
+            results = read_json(folder.metrics)
+            if results["run"]["planned_steps"] == last_step:
+                logger.info("%s is already trained; raise train.epochs to go on", folder.path)
+                return results
+        checkpoints = held.enter_context(open_checkpoints(folder.checkpoints))
+        if checkpoints.latest is None:
+            population.load(population.blank())
+            population.start(0, config)
+        else:
+            population.load(serialization.from_state_dict(population.shapes, checkpoints.load()))
+            logger.info("resuming from step %d", checkpoints.latest)
+        board = held.enter_context(
+            contextlib.closing(Board(folder.tensorboard, checkpoints.latest or 0))
         )
-    return int(steps)
-
-
-def is_stale(config: Config, progress: Progress) -> bool:
-    return config.train.patience is not None and progress.stale >= config.train.patience
-
-
-def best_model(config: Config, corpus: Corpus, problem: Problem, trial: Trial) -> TrainedModel:
-    return TrainedModel(
-        config=config,
-        params=trial.best_params,
-        calibration=problem.task.calibrate(trial.best_params, problem.validation),
-        works=WorkSet.of(corpus.part("train") + corpus.part("valid")),
-        data_fingerprint=corpus.fingerprint,
-        step=int(trial.progress.best_step),
-    )
-
-
-def final_results(
-    model: TrainedModel, corpus: Corpus, problem: Problem, progress: Progress
-) -> dict[str, Any]:
-    """The contents of `metrics.json`. This is the only use of the test part."""
-    task = problem.task
-    tested = [piece for piece in corpus.part("test") if task.usable(piece)]
-    return {
-        "test": task.test_scores(model.params, model.calibration, tested),
-        "valid": {"model": task.validation_scores(model.params, problem.validation)},
-        "run": {
-            "epochs": model.config.train.epochs,
-            "steps": int(progress.step),
-            "best_step": model.step,
-            "stopped_early": bool(progress.step < total_steps(model.config, problem)),
-            "parameters": _size(model.params),
-        },
-        "test_pieces": [piece.name for piece in tested],
-    }
+        training = _Run(config, corpus, population, folder, checkpoints, board, draw)
+        return training.finish(training.fit(last_step))
 
 
 @dataclasses.dataclass
 class _Run:
     config: Config
     corpus: Corpus
-    problem: Problem
+    population: Population
     folder: WorkFolder
     checkpoints: Checkpoints
     board: Board
     draw: Draw
     model: TrainedModel | None = None
 
-    def fit(self, trials: Trial, last_step: int) -> Trial:
-        train, training = self.config.train, self.problem.training
-        population = Population(self.problem, Layout.for_one_trial(training), trials)
-        progress = pick(trials.progress, 0)
-        self._introduce(population.layout, trials, last_step)
-        validation = Cadence.of_validation(train, training.batches)
+    @property
+    def problem(self) -> Problem:
+        return self.population.problem
+
+    def fit(self, last_step: int) -> int:
+        """Returns the step that it reached."""
+        train, progress = self.config.train, self._progress()
+        validation = Cadence.of_validation(train, self.problem.training.batches)
         saving = Cadence(train.checkpoint_steps, train.checkpoint_minutes)
-        reports, stride = Allowance(REPORT_SHARE), 1
-
-        with (
-            deferring_signals() as stop,
-            progress_bar(last_step, int(progress.step), "step") as bar,
-        ):
-            while (step := int(progress.step)) < last_step and not is_stale(self.config, progress):
+        reports, stride, step = Allowance(REPORT_SHARE), Stride(), int(progress.step)
+        self._introduce(last_step)
+        with deferring_signals() as stop, progress_bar(last_step, step, "step") as bar:
+            while not outcome.is_over(self.config, self.problem, progress):
                 steps = min(
-                    stride, last_step - step, validation.steps_left(step), saving.steps_left(step)
+                    stride.steps,
+                    last_step - step,
+                    validation.steps_left(step),
+                    saving.steps_left(step),
                 )
-                good, before, start = population.state, progress, time.perf_counter()
-                population.advance(steps)
-                progress, step = pick(population.progress(), 0), step + steps
-                seconds = time.perf_counter() - start
-                stride = max(1, int(steps * DISPATCH_SECONDS / seconds))
-                speed = float(progress.recent.terms - before.recent.terms) / seconds
-
-                validating = validation.due(step) or step == last_step
-                if validating:
-                    population.validate()
-                    progress = pick(population.progress(), 0)
+                last_good, terms_before = self.population.state, progress.recent.terms
+                with stride.timing(steps):
+                    self.population.advance(steps)
+                    progress = self._progress()
+                step += steps
+                terms_per_step = float(progress.recent.terms - terms_before) / steps
+                if validating := validation.due(step) or step == last_step:
+                    self.population.validate()
+                    progress = self._progress()
                     validation.done()
                 if not progress.finite:
-                    self._give_up(population.layout.gather(good), step)
+                    self._give_up(self.population.layout.gather(last_good), step)
                 if validating:
-                    self._log(progress, steps / seconds, speed)
-                    bar.set_postfix_str(f"valid loss {progress.valid_loss:.4f}", refresh=False)
-                if validating and reports.available():
-                    with reports.spending():
-                        self._report(step, pick(population.trials().params, 0))
+                    self._log(progress, stride.steps_per_second, terms_per_step, reports)
+                    bar.set_postfix_str(f"valid loss {progress.valid_loss:.4g}", refresh=False)
                 bar.update(steps)
                 if saving.due(step) or stop.signal:
-                    self._save(population.trials())
+                    self._save(self.population.trials())
                     saving.done()
                 if stop.signal:
-                    logger.info("\nsaved step %d; the same command goes on from there", step)
+                    bar.close()
+                    logger.info("saved step %d; the same command goes on from there", step)
                     stop.leave()
-        if progress.step < last_step:
+        if step < last_step:
             logger.info("stopped early: no better in %d validations", progress.stale)
-        self._save(trials := population.trials())
-        return pick(trials, 0)
+        self._save(self.population.trials())
+        return step
 
-    def finish(self, trial: Trial) -> dict[str, Any]:
+    def finish(self, step: int) -> dict[str, Any]:
         assert self.model is not None, "the last step is always validated"
-        results = final_results(self.model, self.corpus, self.problem, trial.progress)
-        step, example = int(trial.progress.step), self._example(trial.best_params)
+        results = outcome.final_results(self.model, self.corpus, self.problem, step)
         self.board.scalars(step, results["test"]["model"], "test/")
-        self.board.scalars(step, results["valid"]["model"], "best/")
-        pictures = self.draw(results["valid"]["model"], example)
-        self.board.pictures(step, {f"best/{name}": pixels for name, pixels in pictures.items()})
+        self._show("best/", step, results["valid"]["model"], self.model.params)
         self.board.flush()
         write_json(self.folder.metrics, results)
         return results
 
-    def _introduce(self, layout: Layout, trials: Trial, last_step: int) -> None:
+    def _progress(self) -> Progress:
+        return pick(self.population.progress(), 0)
+
+    def _introduce(self, last_step: int) -> None:
+        devices = self.population.layout.devices
+        size = outcome.parameter_count(self.population.shapes.params)
         logger.info(
-            "training %s parameters for %s steps (%d an epoch) on %d × %s",
-            f"{_size(trials.params):,}",
-            f"{last_step:,}",
-            self.problem.training.batches,
-            len(layout.devices),
-            layout.devices[0].device_kind,
+            f"training {size:,} parameters for {last_step:,} steps "
+            f"({self.problem.training.batches:,} an epoch) "
+            f"on {len(devices)} × {devices[0].device_kind}"
         )
 
-    def _log(self, progress: Progress, steps_per_second: float, speed: float) -> None:
-        values = {
-            "train/loss": progress.train_loss,
-            "valid/loss": progress.valid_loss,
-            "speed/steps_per_second": steps_per_second,
-            f"speed/{self.problem.task.unit}_per_second": speed,
-        }
-        self.board.scalars(int(progress.step), values)
+    def _log(
+        self, progress: Progress, steps_per_second: float, terms_per_step: float, reports: Allowance
+    ) -> None:
+        task, step = self.problem.task, int(progress.step)
+        self.board.losses(progress)
+        speeds = {"steps": steps_per_second, task.unit: steps_per_second * terms_per_step}
+        self.board.scalars(
+            step, {f"speed/{unit}_per_second": rate for unit, rate in speeds.items()}
+        )
+        if reports.available():
+            with reports.spending():
+                params = pick(self.population.trials().params, 0)
+                scores = task.validation_scores(params, self.problem.validation)
+                self._show("valid/", step, scores | {"loss": None}, params)  # that one is logged
 
-    def _report(self, step: int, params: Tree) -> None:
-        scores = self.problem.task.validation_scores(params, self.problem.validation)
-        self.board.scalars(step, scores | {"loss": None}, "valid/")  # the loss is logged already
-        pictures = self.draw(scores, self._example(params))
-        self.board.pictures(step, {f"valid/{name}": pixels for name, pixels in pictures.items()})
-
-    def _example(self, params: Tree) -> Tree:
-        return self.problem.task.example(params, self.problem.validation)
+    def _show(self, prefix: str, step: int, scores: Scores, params: Tree) -> None:
+        self.board.scalars(step, scores, prefix)
+        example = self.problem.task.example(params, self.problem.validation)
+        self.board.pictures(step, self.draw(scores, example), prefix)
 
     def _save(self, trials: Trial) -> None:
         trial = pick(trials, 0)
         self.board.flush()
         self.checkpoints.save(int(trial.progress.step), trials)
-        if trial.progress.best_step > (self.model.step if self.model else 0):
-            self.model = best_model(self.config, self.corpus, self.problem, trial)
+        if (best_step := int(trial.progress.best_step)) > (self.model.step if self.model else 0):
+            self.model = outcome.trained_model(
+                self.config, self.corpus, self.problem, trial.best_params, best_step
+            )
             self.model.save(self.folder.model)
 
     def _give_up(self, last_good: Trial, step: int) -> None:
@@ -215,7 +184,3 @@ class _Run:
             f"{self.checkpoints.latest} is kept in {self.folder.path}. "
             "Try a lower train.learning_rate, in another --workdir"
         )
-
-
-def _size(params: Tree) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(params))

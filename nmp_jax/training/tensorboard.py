@@ -11,7 +11,9 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-FLUSH_SECONDS = 5
+from nmp_jax.training.step import Progress
+
+FLUSH_SECONDS = 10
 
 
 class Board:
@@ -30,9 +32,20 @@ class Board:
             if isinstance(value, float | np.floating):
                 self._write(step=step, summary=summary.scalar(prefix + name, float(value)))
 
-    def pictures(self, step: int, pictures: Mapping[str, UInt8[np.ndarray, "H W 3"]]) -> None:
+    def losses(self, progress: Progress) -> None:
+        losses = {"train/loss": progress.train_loss, "valid/loss": progress.valid_loss}
+        self.scalars(int(progress.step), losses)
+
+    def pictures(
+        self, step: int, pictures: Mapping[str, UInt8[np.ndarray, "H W 3"]], prefix: str
+    ) -> None:
         for name, pixels in pictures.items():
-            self._write(step=step, summary=summary.image(name, pixels, dataformats="HWC"))
+            self._write(step=step, summary=summary.image(prefix + name, pixels, dataformats="HWC"))
+
+    def hyperparameters(self, values: Mapping[str, Any]) -> None:
+        """Lists this run in the HParams tab, which finds the metrics by itself."""
+        shown = {key: "null" if value is None else value for key, value in values.items()}
+        self._write(summary=summary.hparams(shown, {})[1])
 
     def flush(self) -> None:
         self._writer.flush()

@@ -1,10 +1,12 @@
-"""A work folder belongs to one run: one config, one corpus and one version of the user's code."""
+"""A work folder belongs to one run or sweep: one config, corpus and version of the user's code."""
 
 import contextlib
 import importlib.metadata
 import json
+import math
 import platform
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,29 @@ import filelock
 
 from data_pipeline import UserError
 from data_pipeline.files import atomic_write
-from nmp_jax.config.loading import flatten, to_yaml, validate
-from nmp_jax.config.own_code import code_fingerprints
-from nmp_jax.config.schema import Config
+from nmp_jax.config.loading import Settings, to_yaml
+from nmp_jax.config.sweep import with_defaults
 from nmp_jax.training.model_file import FILE_NAME
 
 FORMAT = 1
-PACKAGES = ("nmp_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+PACKAGES = ("nmp_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "optuna", "numpy")
 ELSEWHERE = "choose another --workdir for a new run"
+# The data goes by its fingerprint, and the others only say how a worker uses its machine.
+FREE_KEYS = ("data.source", "sweep.slots", "sweep.workers", "sweep.memory_gb")
+# Everything that a run or a sweep writes, and so must not find in a folder that is new to it.
+OWN_NAMES = (
+    "config.yaml",
+    FILE_NAME,
+    "metrics.json",
+    "checkpoints",
+    "trials.csv",
+    "leaderboard.txt",
+    "table.csv",
+    "table.tex",
+    "best",
+    "winners",
+    "store",
+)
 
 
 class WorkFolder:
@@ -32,77 +49,79 @@ class WorkFolder:
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
 
-    def check_config(self, config: Config) -> None:
+    def check(self, settings: Settings) -> None:
         """Refuses a folder that holds another run, before any data is read."""
         if self.path.is_file():
             raise UserError(f"{self.path} is a file; give a folder as --workdir")
+        taken = [name for name in OWN_NAMES if (self.path / name).exists()]
         if not self.record.exists():
-            for taken in (self.config, self.model, self.metrics, self.checkpoints):
-                if taken.exists():
-                    raise UserError(f"{taken} exists and is not from a run of ours; {ELSEWHERE}")
+            if taken:
+                raise UserError(f"{self.path / taken[0]} would be overwritten; {ELSEWHERE}")
             return
-        before, now = flatten(validate(flatten(self._recorded()["config"]))), flatten(config)
-        for key in before | now:
-            old, new = before.get(key), now.get(key)
-            raised = key == "train.epochs" and now[key] > before[key]
-            if old != new and not raised and key != "data.source":  # data goes by its fingerprint
+        before = with_defaults(self._recorded()["config"])
+        if ("sweep.space" in before) != (is_sweep := "sweep.space" in settings):
+            raise UserError(
+                f"{self.path} holds a {'single run' if is_sweep else 'sweep'}; {ELSEWHERE}"
+            )
+        budgets = ("sweep.trials",) if is_sweep else ("train.epochs", "train.max_steps")
+        for key in before | settings:
+            old, new = before.get(key), settings.get(key)
+            raised = key in budgets and (new or math.inf) > (old or math.inf)
+            if old != new and not raised and key not in FREE_KEYS:
                 raise UserError(
-                    f"{self.path} holds a run with {key}={json.dumps(old)}, not {json.dumps(new)}, "
-                    f"and only a higher train.epochs continues a run; {ELSEWHERE}"
+                    f"{self.path} was begun with {key}={json.dumps(old)}, not {json.dumps(new)}, "
+                    f"and only {budgets[0]} may be raised; {ELSEWHERE}"
                 )
 
     @contextlib.contextmanager
-    def claim(self, config: Config, data_fingerprint: str) -> Iterator[None]:
-        """Locks the folder and records the run, or refuses if either belongs to another."""
+    def locked(self, wait: bool = False) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=wait)
         except filelock.Timeout:
             raise UserError(
                 f"a run is going on in {self.path}; wait for it, or {ELSEWHERE}"
             ) from None
         with held:
-            self.check_config(config)
-            self._write_record(config, data_fingerprint)
             yield
 
-    def finished(self, config: Config) -> dict[str, Any] | None:
-        """The results, if the run has already come as far as `config` asks."""
-        if not (self.metrics.exists() and self.model.exists()):
-            return None
-        results = read_json(self.metrics)
-        return results if results["run"]["epochs"] == config.train.epochs else None
-
-    def _write_record(self, config: Config, data_fingerprint: str) -> None:
-        code = code_fingerprints(config)
-        record: dict[str, Any] = {
-            "format": FORMAT,
-            "data": data_fingerprint,
-            "code": code,
-            "versions": [],
-        }
-        if self.record.exists():
-            record = self._recorded()
-        if record["data"] != data_fingerprint:
+    def claim(
+        self, settings: Settings, data: str, code: Mapping[str, str], store: str | None = None
+    ) -> str:
+        """Records the run, or refuses if the folder is another's. Hold the lock. Returns its id."""
+        self.check(settings)
+        now: dict[str, Any] = {"format": FORMAT, "data": data, "code": code, "store": store}
+        fresh = now | {"id": uuid.uuid4().hex, "versions": []}
+        record = self._recorded() if self.record.exists() else fresh
+        if record["data"] != data:
             raise UserError(
-                f"the files or the split of {config.data.source} are not those that the run in "
-                f"{self.path} began with; restore them, or {ELSEWHERE}"
+                f"the files or the split of {settings['data.source']} are not those that "
+                f"{self.path} was begun with; restore them, or {ELSEWHERE}"
             )
         if changed := dict(record["code"].items() ^ code.items()):
             raise UserError(
-                f"your module {min(changed)} has changed since the run in {self.path} began; "
+                f"your module {min(changed)} has changed since {self.path} was begun; "
                 f"restore it, or {ELSEWHERE}"
+            )
+        if record["store"] != store:
+            raise UserError(
+                f"{self.path} keeps its trials in {record['store']}, not {store}; "
+                "give the --storage or --shard that it was begun with"
             )
         if (versions := _versions()) not in record["versions"]:
             record["versions"].append(versions)
-        write_json(self.record, record | {"config": config.model_dump(mode="json")})
+        write_json(self.record, record | {"config": settings})
+        self.write_config(settings)
+        return record["id"]
+
+    def write_config(self, settings: Settings) -> None:
         with atomic_write(self.config) as file:
-            file.write(to_yaml(config))
+            file.write(to_yaml(settings))
 
     def _recorded(self) -> dict[str, Any]:
         record = read_json(self.record)
-        if not {"format", "config", "data", "code", "versions"} <= set(record):
-            raise UserError(f"{self.record} is not from a run of ours; {ELSEWHERE}")
+        if not {"format", "config", "id"} <= set(record):
+            raise UserError(f"{self.record} would be overwritten; {ELSEWHERE}")
         if record["format"] > FORMAT:
             raise UserError(f"{self.path} was written by a newer nmp_jax; upgrade to open it")
         return record

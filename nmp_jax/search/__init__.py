@@ -1,0 +1,1 @@
+"""Hyperparameter sweeps: many trials in one compiled program, by many workers."""

@@ -1,0 +1,69 @@
+"""How many trials to run at once: what the devices can use, and what their memory holds."""
+
+import math
+
+import jax
+import psutil
+
+from data_pipeline import UserError
+from nmp_jax.config.sweep import SweepConfig
+from nmp_jax.tasks import Problem
+from nmp_jax.training.devices import Layout
+from nmp_jax.training.population import Population
+
+ACCELERATOR_SLOTS = 256  # for each device; far fewer already fill it
+MEMORY_SHARE = 0.8
+TPE_ROUNDS = 4  # TPE learns only from trials that have ended, so it needs several rounds
+
+
+def fitted_population(sweep: SweepConfig, problem: Problem, trials: int) -> Population:
+    """A population for a group of `trials`. It compiles again only if the first is too big."""
+    seeds = sweep.search.seeds
+    seats = _useful_seats(sweep, trials)
+    while True:
+        layout = Layout.for_trials(seats * seeds)
+        devices = len(layout.devices)
+        population = Population(problem, layout, math.ceil(seats * seeds / devices) * devices)
+        needed, limit = _bytes_needed(population, _limit(sweep, layout)), _limit(sweep, layout)
+        if needed <= limit:
+            return population
+        if seats == 1:
+            raise UserError(
+                f"one trial needs {needed / 1e9:.3g} GB and a device has {limit / 1e9:.3g} GB; "
+                "lower train.batch_size, the model's size or sweep.seeds"
+            )
+        seats = max(1, min(seats - 1, int(seats * limit / needed)))
+
+
+def _useful_seats(sweep: SweepConfig, trials: int) -> int:
+    search, devices = sweep.search, jax.local_device_count()
+    if search.slots:
+        return max(1, min(search.slots // search.seeds, trials))
+    if jax.default_backend() == "cpu":
+        most = devices // math.gcd(devices, search.seeds)  # each core gets the same number
+    else:
+        most = max(1, ACCELERATOR_SLOTS * devices // search.seeds)
+    share = math.ceil(trials / search.workers / (TPE_ROUNDS if search.sampler == "tpe" else 1))
+    # Rounds of equal size leave few slots idle in the last one.
+    return math.ceil(share / math.ceil(share / most))
+
+
+def _limit(sweep: SweepConfig, layout: Layout) -> float:
+    if sweep.search.memory_gb:
+        return sweep.search.memory_gb * 1e9
+    if statistics := layout.devices[0].memory_stats():
+        return MEMORY_SHARE * statistics["bytes_limit"]
+    return MEMORY_SHARE * psutil.virtual_memory().available / len(layout.devices)
+
+
+def _bytes_needed(population: Population, limit: float) -> float:
+    trial = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(population.shapes))
+    state = 2 * trial * population.slots / len(population.layout.devices)
+    if state > limit:  # no need to compile to see that
+        return state
+    try:
+        return population.bytes_needed()
+    except jax.errors.JaxRuntimeError as error:  # compiling for a GPU or TPU can itself run out
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return 2 * limit

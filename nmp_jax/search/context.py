@@ -1,0 +1,68 @@
+"""What every part of a running sweep needs: its config, its corpora and its folder's layout."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+from data_pipeline import Corpus
+from nmp_jax.config.data import load_data
+from nmp_jax.config.own_code import code_fingerprints
+from nmp_jax.config.schema import Config
+from nmp_jax.config.sweep import SweepConfig
+from nmp_jax.search.objective import Objective
+from nmp_jax.search.space import SearchSpace
+from nmp_jax.tasks import Problem
+from nmp_jax.training.devices import Layout
+from nmp_jax.training.population import Population
+from nmp_jax.training.work_folder import WorkFolder
+
+
+@dataclasses.dataclass
+class Sweep:
+    config: SweepConfig
+    space: SearchSpace
+    folder: WorkFolder
+    objective: Objective = dataclasses.field(init=False)
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
+    _corpora: dict[str, Corpus] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def prepare(cls, config: SweepConfig, folder: WorkFolder) -> "Sweep":
+        """Reads the data and builds a model for each choice, so that mistakes show at the start."""
+        sweep = cls(config, space := SearchSpace(config), folder)
+        for index, group in enumerate(dict.fromkeys(map(space.group_of, config.probes()))):
+            probe = space.program_config(group)
+            problem = sweep.problem(probe)
+            Population(problem, Layout.for_trials(1))
+            sweep.code |= code_fingerprints(probe)
+            if index == 0:
+                sweep.objective = Objective.of(config.search, problem)
+        return sweep
+
+    @property
+    def data_fingerprint(self) -> str:
+        corpora = dict.fromkeys(corpus.fingerprint for corpus in self._corpora.values())
+        return hashlib.sha256(" ".join(corpora).encode()).hexdigest()
+
+    def corpus(self, config: Config) -> Corpus:
+        if (key := repr(config.target)) not in self._corpora:
+            self._corpora[key] = load_data(config)
+        return self._corpora[key]
+
+    def problem(self, config: Config) -> Problem:
+        return Problem.of(config, self.corpus(config))
+
+    @property
+    def store(self) -> Path:
+        return self.folder.path / "store"
+
+    def journal(self, shard: int) -> Path:
+        return self.store / f"shard-{shard}.log"
+
+    def candidate(self, number: int) -> Path:
+        """The model of a trial that was the best of its variant when it ended."""
+        return self.store / f"trial-{number}.npz"
+
+    def board_folders(self, number: int) -> list[Path]:
+        trial, seeds = self.folder.tensorboard / f"trial-{number:04}", self.config.search.seeds
+        return [trial] if seeds == 1 else [trial / f"seed-{offset}" for offset in range(seeds)]

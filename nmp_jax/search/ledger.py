@@ -1,0 +1,185 @@
+"""The sweep's trials in Optuna, one study for each variant: who runs which, and how each ended."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Generator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from nmp_jax.config.sweep import Point
+from nmp_jax.search.space import Group, SearchSpace
+from nmp_jax.search.storage import Storage
+
+Direction = Literal["minimize", "maximize"]
+
+
+class Shard(NamedTuple):
+    """This part of a sweep has the trials whose number leaves `own` when divided by `total`."""
+
+    own: int = 0
+    total: int = 1
+
+
+class Ticket(NamedTuple):
+    """A trial that has been given to a worker."""
+
+    number: int
+    point: Point
+    optuna_id: int
+
+
+class Result(NamedTuple):
+    state: str  # complete, pruned or diverged
+    steps: int
+    values: Sequence[float] = ()  # of the objective, one for each seed
+
+    @property
+    def value(self) -> float | None:
+        return sum(self.values) / len(self.values) if self.values else None
+
+
+class Record(NamedTuple):
+    number: int
+    point: Point
+    result: Result
+
+
+def study_name(sweep_id: str, variant: int) -> str:
+    return f"nmp_jax-{sweep_id}-{variant}"
+
+
+def finished_records(
+    storage: optuna.storages.BaseStorage, sweep_id: str, variants: int
+) -> list[Record]:
+    trials: list[FrozenTrial] = []
+    for variant in range(variants):
+        with contextlib.suppress(KeyError):  # a shard that is only just starting
+            study = storage.get_study_id_from_name(study_name(sweep_id, variant))
+            trials += storage.get_all_trials(study, False, (TrialState.COMPLETE, TrialState.PRUNED))
+    return [
+        Record(t.user_attrs["trial"], t.params, Result(**t.user_attrs["result"])) for t in trials
+    ]
+
+
+class Ledger:
+    """A trial is created whole and ended in one write, so a kill leaves it running or finished."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        space: SearchSpace,
+        sweep_id: str,
+        shard: Shard,
+        direction: Direction,
+    ) -> None:
+        self._storage, self._space, self._shard = storage, space, shard
+        self._mutex = f"shard-{shard.own}"
+        pruner = optuna.pruners.SuccessiveHalvingPruner(1, space.sweep.search.reduction)
+        names = [study_name(sweep_id, variant) for variant in range(len(space.variants))]
+        with storage.lock(self._mutex):
+            self._studies = [
+                optuna.create_study(
+                    storage=storage.trials,
+                    sampler=optuna.samplers.RandomSampler(),  # unused: `space` chooses the points
+                    pruner=pruner,
+                    study_name=name,
+                    direction=direction,
+                    load_if_exists=True,
+                )
+                for name in names
+            ]
+        self._study_ids = [storage.trials.get_study_id_from_name(name) for name in names]
+        self._seen, self._taken = [0] * len(names), set[int]()
+        self._plan = space.plan()
+        self._waiting: dict[Group | None, collections.deque[int]] = collections.defaultdict(
+            collections.deque
+        )
+        for number in range(shard.own, space.sweep.trials, shard.total):
+            self._waiting[self._plan and space.group_of(self._plan[number])].append(number)
+        self._sizes = {group: len(numbers) for group, numbers in self._waiting.items()}
+
+    def size_of(self, group: Group) -> int:
+        """The most trials that this shard can have in the group."""
+        return self._sizes.get(group if self._plan else None, 1)
+
+    def identities(self) -> Generator[str]:
+        """The names to work under: the first free one, and then each dead worker's, in turn."""
+        for index in itertools.count():
+            with self._storage.lock(
+                name := f"worker-{self._shard.own}-{index}", wait=False
+            ) as held:
+                if held:
+                    yield name
+                    break
+        for name in sorted({trial.user_attrs["worker"] for trial in self._running()}):
+            with self._storage.lock(name, wait=False) as held:
+                if held:
+                    yield name
+
+    def running_tickets(self, worker: str) -> list[Ticket]:
+        own = [trial for trial in self._running() if trial.user_attrs["worker"] == worker]
+        return sorted(
+            Ticket(trial.user_attrs["trial"], trial.params, trial._trial_id) for trial in own
+        )
+
+    def claim(self, worker: str, group: Group | None = None) -> Ticket | None:
+        """A new trial, if the budget has one. Planned ones are of `group`; TPE's may be of any."""
+        with self._storage.lock(self._mutex):
+            self._catch_up()
+            queues = (
+                [self._waiting[group]]
+                if group is not None and self._plan
+                else self._waiting.values()
+            )
+            for queue in queues:
+                while queue:
+                    if (number := queue.popleft()) not in self._taken:
+                        return self._create(number, worker)
+        return None
+
+    def survives(self, ticket: Ticket, rung: int, value: float) -> bool:
+        """Reports the value at a rung of successive halving, counted from 0."""
+        trial = optuna.Trial(self._study(ticket.number), ticket.optuna_id)
+        resource = self._space.sweep.search.reduction**rung
+        if resource not in self._storage.trials.get_trial(ticket.optuna_id).intermediate_values:
+            trial.report(value, resource)
+        return not trial.should_prune()
+
+    def finish(self, ticket: Ticket, result: Result) -> None:
+        # A diverged trial counts as pruned, since TPE learns from those and ignores failed ones.
+        state = TrialState.COMPLETE if result.state == "complete" else TrialState.PRUNED
+        values = None if result.value is None else [result.value]
+        self._storage.trials.set_trial_user_attr(ticket.optuna_id, "result", result._asdict())
+        self._storage.trials.set_trial_state_values(ticket.optuna_id, state, values)
+
+    def _create(self, number: int, worker: str) -> Ticket:
+        space = self._space
+        point = self._plan[number] if self._plan else space.suggest(number, self._study(number))
+        attributes: dict[str, Any] = {"trial": number, "worker": worker}
+        trial = optuna.trial.create_trial(
+            state=TrialState.RUNNING,
+            params=point,
+            distributions=space.distributions,
+            user_attrs=attributes,
+        )
+        study_id = self._study_ids[space.variant_of(number)]
+        return Ticket(number, point, self._storage.trials.create_new_trial(study_id, trial))
+
+    def _catch_up(self) -> None:
+        for variant, study in enumerate(self._studies):
+            trials = study.get_trials(deepcopy=False)
+            self._taken.update(trial.user_attrs["trial"] for trial in trials[self._seen[variant] :])
+            self._seen[variant] = len(trials)
+
+    def _running(self) -> list[FrozenTrial]:
+        return [
+            trial
+            for study in self._studies
+            for trial in study.get_trials(False, (TrialState.RUNNING,))
+        ]
+
+    def _study(self, number: int) -> optuna.Study:
+        return self._studies[self._space.variant_of(number)]

@@ -1,0 +1,56 @@
+"""What trials are ranked by: a validation score of the weights with the lowest validation loss."""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from data_pipeline.errors import nearest
+from nmp_jax.config.loading import ConfigError
+from nmp_jax.config.sweep import SearchConfig
+from nmp_jax.search.ledger import Direction, Record
+from nmp_jax.tasks import Problem
+from nmp_jax.training.population import Population
+from nmp_jax.training.step import Progress
+
+LOWER_IS_BETTER = {"loss", "mae", "mse", "error"}
+HIGHER_IS_BETTER = {"auc", "f1", "precision", "recall", "consonance", "correlation"}
+
+
+class Objective(NamedTuple):
+    name: str
+    direction: Direction
+
+    @classmethod
+    def of(cls, search: SearchConfig, problem: Problem) -> "Objective":
+        """Scores untrained weights once, so that a wrong name is refused before any training."""
+        name, task = search.objective, problem.task
+        if name != "loss":
+            scores = task.validation_scores(
+                jax.jit(task.init)(jax.random.key(0)), problem.validation
+            )
+            known = [key for key, value in scores.items() if isinstance(value, float | None)]
+            if name not in known:
+                raise ConfigError(f'sweep.objective is "{name}"; {nearest(name, known)}')
+        if search.direction != "auto":
+            return cls(name, search.direction)
+        words = set() if ":" in name else set(name.split("_"))
+        if not words & (LOWER_IS_BETTER | HIGHER_IS_BETTER):
+            raise ConfigError(
+                f"is a lower or a higher {name} better? Set sweep.direction to minimize or maximize"
+            )
+        return cls(name, "minimize" if words & LOWER_IS_BETTER else "maximize")
+
+    def measure(self, population: Population, slot: int, progress: Progress) -> float:
+        if self.name == "loss":
+            return float(progress.best_loss)
+        task, _, validation = population.problem
+        value = task.validation_scores(population.best_params(slot), validation)[self.name]
+        return math.nan if value is None else value
+
+    def cost(self, value: float) -> float:
+        return value if self.direction == "minimize" else -value
+
+    def rank(self, record: Record) -> tuple[float, int]:
+        """Sorts complete trials, best first; the earlier one wins a tie."""
+        return self.cost(record.result.value or 0.0), record.number

@@ -1,0 +1,78 @@
+"""Which point each trial gets, which variant it competes in, and which program runs it."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna import distributions
+
+from nmp_jax.config.loading import flatten, load_config
+from nmp_jax.config.schema import Config
+from nmp_jax.config.sweep import HOST_KEYS, HYPER_KEYS, Point, Range, SweepConfig
+
+Group = tuple[tuple[str, Any], ...]  # the values that the trials of one program have in common
+
+
+class SearchSpace:
+    """Trial n belongs to variant n mod V, so the variants share the budget evenly."""
+
+    def __init__(self, sweep: SweepConfig) -> None:
+        self.sweep = sweep
+        self.distributions = {key: _distribution(sweep, key) for key in sweep.space}
+        self.variants = self._grid(sweep.variant_keys)
+        self._free = [key for key in sweep.space if key not in sweep.variant_keys]
+
+    def variant_of(self, number: int) -> int:
+        return number % len(self.variants)
+
+    def plan(self) -> list[Point] | None:
+        """Every trial's point, unless points depend on results. More trials extend the list."""
+        search = self.sweep.search
+        if search.sampler == "tpe":
+            return None
+        if search.sampler == "grid":
+            return [variant | rest for rest in self._grid(self._free) for variant in self.variants]
+        sampler, study = optuna.samplers.RandomSampler(search.seed), optuna.create_study()
+        return [self._sample(number, sampler, study) for number in range(self.sweep.trials)]
+
+    def suggest(self, number: int, study: optuna.Study) -> Point:
+        """TPE's next point, from the trials of that variant's study, the running ones included."""
+        seed = np.random.SeedSequence([self.sweep.search.seed, number]).generate_state(1)[0]
+        sampler = optuna.samplers.TPESampler(seed=int(seed), multivariate=False)
+        return self._sample(number, sampler, study)
+
+    def group_of(self, point: Point) -> Group:
+        return tuple(
+            (key, point[key]) for key in self.sweep.space if key not in HYPER_KEYS + HOST_KEYS
+        )
+
+    def program_config(self, group: Group) -> Config:
+        """What a group is compiled from. It draws dropout masks if any trial needs them."""
+        config = self.sweep.at(self.sweep.probes()[0] | dict(group))
+        return load_config(
+            config, {"train.dropout": 0.5} if "train.dropout" in self.sweep.space else {}
+        )
+
+    def _sample(
+        self, number: int, sampler: optuna.samplers.BaseSampler, study: optuna.Study
+    ) -> Point:
+        asking = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
+        rest = {
+            key: sampler.sample_independent(study, asking, key, self.distributions[key])
+            for key in self._free
+        }
+        return self.variants[self.variant_of(number)] | rest
+
+    def _grid(self, keys: list[str]) -> list[Point]:
+        choices = itertools.product(*(self.sweep.space[key] for key in keys))
+        return [dict(zip(keys, values, strict=True)) for values in choices]
+
+
+def _distribution(sweep: SweepConfig, key: str) -> distributions.BaseDistribution:
+    values = sweep.space[key]
+    if not isinstance(values, Range):
+        return distributions.CategoricalDistribution(values)
+    if isinstance(flatten(sweep.base)[key], int):
+        return distributions.IntDistribution(int(values.low), int(values.high), values.log)
+    return distributions.FloatDistribution(values.low, values.high, values.log)

@@ -1,0 +1,141 @@
+"""Where a sweep's trials are kept: a journal file, or PostgreSQL.
+
+Both give named locks that are released when their holder dies. That is how a worker knows that
+another is gone, with no heartbeat and no waiting.
+"""
+
+import abc
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import optuna
+from optuna.storages import journal
+
+from data_pipeline import UserError
+
+
+class Storage(abc.ABC):
+    trials: optuna.storages.BaseStorage
+
+    @abc.abstractmethod
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        """Gives whether the lock is now held, which it always is after waiting."""
+
+
+class Journal(Storage):
+    """One file, for the workers of one machine."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        self._folder.mkdir(parents=True, exist_ok=True)
+        backend = journal.JournalFileBackend(str(path), _AppendLock(path))
+        try:
+            self.trials = optuna.storages.JournalStorage(backend)
+        except ValueError as error:
+            raise UserError(f"{path} is damaged ({error}); remove its broken line") from None
+
+    @contextlib.contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        lock = filelock.FileLock(self._folder / f".{name}.lock")
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=wait, poll_interval=0.005)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+
+class _AppendLock(journal._file.BaseJournalFileLock):
+    """Optuna's own lock outlives a killed holder, and appends to a line that a full disk cut."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, filelock.FileLock(path.with_name(f".{path.name}.lock"))
+
+    def acquire(self) -> bool:
+        self._lock.acquire(poll_interval=0.005)
+        with self._path.open("rb+") as file:
+            file.seek(max(0, self._path.stat().st_size - 1))
+            if file.read() not in (b"", b"\n"):
+                file.truncate(self._path.read_bytes().rfind(b"\n") + 1)
+        return True
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class Postgres(Storage):
+    """A database, for workers on many machines. Its locks are advisory locks of one connection."""
+
+    def __init__(self, url: Any, sweep_id: str) -> None:
+        import sqlalchemy
+
+        self._sweep_id = sweep_id
+        engine = sqlalchemy.create_engine(url, isolation_level="AUTOCOMMIT")
+        self._connection = engine.connect()
+        # The server then notices within about two minutes that a whole machine has gone.
+        self._connection.exec_driver_sql(
+            "SET tcp_keepalives_idle = 60; SET tcp_keepalives_interval = 10; "
+            "SET tcp_keepalives_count = 6"
+        )
+        with self._advisory("nmp_jax tables", wait=True):  # the first worker creates them
+            database = optuna.storages.RDBStorage(url.render_as_string(hide_password=False))
+        self.trials = optuna.storages.get_storage(database)
+
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        return self._advisory(f"{self._sweep_id} {name}", wait)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._connection.engine.dispose()
+
+    @contextlib.contextmanager
+    def _advisory(self, name: str, wait: bool) -> Iterator[bool]:
+        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
+
+        def call(function: str) -> Any:
+            return self._connection.exec_driver_sql(
+                f"SELECT {function}(%s::bigint)", (key,)
+            ).scalar()
+
+        held = call("pg_advisory_lock" if wait else "pg_try_advisory_lock") is not False
+        try:
+            yield held
+        finally:
+            if held:
+                call("pg_advisory_unlock")
+
+
+def parse_url(text: str) -> Any:
+    """No error here quotes the text, which may hold a password."""
+    try:
+        import psycopg  # noqa: F401
+    except ImportError:
+        raise UserError(
+            'PostgreSQL needs a driver: pip install ".[postgres]" in nmp_jax\'s folder'
+        ) from None
+    import sqlalchemy
+
+    scheme, _, rest = text.strip().partition("://")
+    if scheme in ("postgresql", "postgres", "postgresql+psycopg") and rest.count("@") <= 1:
+        with contextlib.suppress(sqlalchemy.exc.ArgumentError, ValueError):
+            return sqlalchemy.make_url(f"postgresql+psycopg://{rest}")
+    raise UserError(
+        "--storage should be postgresql://USER:PASSWORD@HOST/DATABASE; in a password, write @ as %40"
+    )
+
+
+@contextlib.contextmanager
+def open_postgres(url: Any, sweep_id: str) -> Iterator[Postgres]:
+    import sqlalchemy
+
+    try:
+        with contextlib.closing(Postgres(url, sweep_id)) as storage:
+            yield storage
+    except (sqlalchemy.exc.DBAPIError, optuna.exceptions.StorageInternalError) as error:
+        cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", "the query failed")
+        said = str(cause).strip().splitlines()[0]
+        raise UserError(f"PostgreSQL: {said}; mend that and run the same command again") from None

@@ -1,0 +1,99 @@
+"""Searches hyperparameters, many trials at once. Run the same command again to resume.
+
+Start it several times with one --workdir, and the workers share the trials.
+
+Example:
+  python -m nmp_jax.sweep --config=sweep_quickstart --set sweep.trials=32
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from data_pipeline import UserError
+from data_pipeline.command import run_command
+from nmp_jax import runtime
+from nmp_jax.config.command_line import default_workdir, define_run_flags, where_to_look
+from nmp_jax.config.loading import Overrides
+from nmp_jax.config.sweep import load_sweep
+from nmp_jax.training.work_folder import WorkFolder
+
+if TYPE_CHECKING:
+    from nmp_jax.search.run import SweepResults
+
+
+def sweep(
+    config: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
+    overrides: Overrides = (),
+    storage: str | None = None,
+    shard: tuple[int, int] = (0, 1),
+) -> "SweepResults":
+    """Runs or resumes a sweep, as one of its workers. The first arguments are those of `train`.
+
+    Args:
+        storage: A PostgreSQL URL, for workers on several machines; by default `$NMP_JAX_STORAGE`.
+        shard: `(i, n)` runs every n-th trial from the i-th, with no database.
+    """
+    resolved = load_sweep(config, data, overrides)
+    storage = storage or os.environ.get("NMP_JAX_STORAGE")
+    if not 0 <= shard[0] < shard[1]:
+        raise UserError(f"there is no shard {shard[0]} of {shard[1]}; count shards from 0")
+    if shard[1] > 1 and storage:
+        raise UserError(
+            "shards need no database; leave out --shard, or --storage and $NMP_JAX_STORAGE"
+        )
+    if shard[1] > 1 and resolved.search.sampler == "tpe":
+        raise UserError(
+            "TPE needs every result, so it cannot be sharded; use --storage, or sample at random"
+        )
+    folder = WorkFolder(Path(workdir or default_workdir(config, resolved.base)).expanduser())
+    folder.check(resolved.settings())
+
+    runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
+    from nmp_jax.search.run import Shard, run_sweep
+
+    return run_sweep(resolved, folder, storage, Shard(*shard))
+
+
+def _main(given: flags.FlagValues) -> None:
+    if not (shard := re.fullmatch(r"(\d+)/(\d+)", given.shard)):
+        raise UserError(f'--shard is "{given.shard}"; write it as 0/4 for the first of four')
+    base = load_sweep(given.config, given.data, given.set).base
+    workdir = given.workdir or default_workdir(given.config, base)
+    results = sweep(
+        given.config, given.data, workdir, given.set, given.storage, (int(shard[1]), int(shard[2]))
+    )
+    print(results.leaderboard, end="\n\n")
+    if results.table:
+        from nmp_jax.search.winners import table_text
+
+        print(f"On the test part:\n{table_text(results.table)}\n")
+        print(
+            f"The best model is {results.best}."
+            if results.best
+            else f"Each target has its own winner, in {Path(workdir, 'winners')}."
+        )
+    print(where_to_look(workdir))
+
+
+def _flags() -> flags.FlagValues:
+    own = define_run_flags()
+    storage_help = (
+        "postgresql://USER@HOST/DATABASE, for workers on several machines. Other users can see a "
+        "command line, so put a password in ~/.pgpass, or the whole URL in $NMP_JAX_STORAGE."
+    )
+    flags.DEFINE_string("storage", None, storage_help, flag_values=own)
+    shard_help = (
+        "I/N runs the I-th of N parts of a grid or random sweep, counted from 0, with no database."
+    )
+    flags.DEFINE_string("shard", "0/1", shard_help, flag_values=own)
+    return own
+
+
+if __name__ == "__main__":
+    run_command(_main, _flags(), __doc__)

@@ -1,0 +1,96 @@
+"""One run on several hosts. The first decides and keeps the files; the others do as it says.
+
+So the hosts need no shared disk, and clocks that differ cannot put them out of step.
+"""
+
+import contextlib
+import enum
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from data_pipeline import Corpus, UserError
+from nmp_jax.config.loading import flatten
+from nmp_jax.config.schema import Config
+from nmp_jax.tasks import Problem
+from nmp_jax.training.devices import Layout
+from nmp_jax.training.pacing import deferring_signals
+from nmp_jax.training.population import Population
+from nmp_jax.training.step import Trial
+
+
+class _Order(enum.IntEnum):
+    LOAD, START, ADVANCE, VALIDATE, FINISH, ABANDON = range(6)
+
+
+class _Leader(Population):
+    """Tells the other hosts of each call that needs their devices too."""
+
+    def load(self, trials: Trial) -> None:
+        _exchange(_Order.LOAD)
+        super().load(multihost_utils.broadcast_one_to_all(trials))
+
+    def start(self, slot: int, config: Config) -> None:
+        _exchange(_Order.START)
+        super().start(slot, config)
+
+    def advance(self, steps: int, chosen: Sequence[bool] | None = None) -> None:
+        _exchange(_Order.ADVANCE, steps)
+        super().advance(steps)
+
+    def validate(self, chosen: Sequence[bool] | None = None) -> None:
+        _exchange(_Order.VALIDATE)
+        super().validate()
+
+
+@contextlib.contextmanager
+def lead(problem: Problem, corpus: Corpus) -> Iterator[Population]:
+    """A population of one trial, over the devices of every host."""
+    layout = Layout.for_one_trial(problem.training)
+    if jax.process_count() == 1:
+        yield Population(problem, layout)
+        return
+    _check_same_run(problem.task.config, corpus)
+    try:
+        yield _Leader(problem, layout)
+    except BaseException:
+        _exchange(_Order.ABANDON)
+        raise
+    _exchange(_Order.FINISH)
+
+
+def follow(problem: Problem, corpus: Corpus) -> None:
+    _check_same_run(problem.task.config, corpus)
+    population = Population(problem, Layout.for_one_trial(problem.training))
+    with deferring_signals():  # the leader needs this host until it has saved
+        while True:
+            match _exchange():
+                case _Order.LOAD, _:
+                    population.load(multihost_utils.broadcast_one_to_all(population.blank()))
+                case _Order.START, _:
+                    population.start(0, problem.task.config)
+                case _Order.ADVANCE, steps:
+                    population.advance(steps)
+                case _Order.VALIDATE, _:
+                    population.validate()
+                case _Order.FINISH, _:
+                    return
+                case _:
+                    raise UserError("host 0 has stopped the run; its log says why")
+            jax.block_until_ready(population.state)  # exchanges must not overtake one another
+
+
+def _exchange(order: _Order = _Order.FINISH, amount: int = 0) -> list[int]:
+    """Every host gets the leader's order."""
+    return multihost_utils.broadcast_one_to_all(np.array([order, amount], np.int32)).tolist()
+
+
+def _check_same_run(config: Config, corpus: Corpus) -> None:
+    run = flatten(config) | {"data.source": corpus.fingerprint}
+    digest = np.frombuffer(hashlib.sha256(json.dumps(run).encode()).digest(), np.uint8)
+    if (multihost_utils.process_allgather(digest) != digest).any():
+        raise UserError("the hosts differ in their config or data; give each the same")
