@@ -1,25 +1,26 @@
-# Touch, which reads notes in any metre or none. docs/dynamics.md has its scores.
+# Touch, which reads notes in any metre or none. This trains the bundled model, whose scores are in
+# docs/dynamics.md. For a longer run, raise both max_steps and schedule_steps.
 #   python -m nmp_jax.train --config=touch
 model:
   name: touch
   task: dynamics
   cell: gru
-  units: 48
+  units: 64
   layers: 3
 data:
   source: piano_dataset
   only_four_four: false
-  run_length: 192 # notes
+  run_length: 256 # notes
   transpose: 3
 train:
-  epochs: 1000
-  max_steps: 2000
+  epochs: 500
+  max_steps: 8000
   seed: 0
   batch_size: 16
-  learning_rate: 4e-3
+  learning_rate: 3e-3
   schedule: linear
-  schedule_steps: 2000
+  schedule_steps: 8000
   warmup_steps: 100
-  weight_decay: 0.05
-  dropout: 0.0
+  weight_decay: 0.1
+  dropout: 0.1
   validate_steps: 1000

@@ -75,6 +75,8 @@ def _locate(model: str | os.PathLike[str], also: Iterable[str]) -> Path:
     if not path.exists():
         hint = nearest(str(model), [*bundled, *also])
         raise UserError(f'"{model}" is not a work folder, a model file or a known name; {hint}')
+    if (path / "trials.csv").exists():
+        raise UserError(f"{model} is a sweep; give {path / 'best'}, or a folder under its winners/")
     if path.is_dir():
         path /= FILE_NAME
         if not path.exists():

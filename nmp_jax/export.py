@@ -1,0 +1,61 @@
+"""Writes a run's best model as one portable file, which every command takes as --model.
+
+Example:
+  python -m nmp_jax.export --model=runs/touch-my_midi --output=mine.npz --credit="Played by Ada"
+"""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from absl import flags
+
+from data_pipeline import UserError
+from data_pipeline.command import run_command
+from nmp_jax.config import load_config
+from nmp_jax.training.model_file import load_model
+
+
+def export(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    credit: str | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Returns the file's path. It names the training data, but not where that lay.
+
+    Args:
+        model: A work folder, a model file or a bundled model's name.
+        output: The file to write.
+        credit: Who made the training data, and under which licence; stored in the file.
+        overwrite: Replaces an existing file.
+    """
+    trained, path = load_model(model), Path(output).expanduser()
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; give a file's name, such as {path / 'mine.npz'}")
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists; give another output, or add --overwrite")
+    source = trained.config.data.source
+    config = load_config(trained.config, {"data.source": Path(source).name or source})
+    dataclasses.replace(trained, config=config, credit=credit or trained.credit).save(path)
+    return path
+
+
+def _main(given: flags.FlagValues) -> None:
+    path = export(**given.flag_values_dict())
+    print(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB).")
+
+
+def _flags() -> flags.FlagValues:
+    own = flags.FlagValues()
+    flags.DEFINE_string("model", None, "A work folder or a model file.", flag_values=own)
+    flags.DEFINE_string("output", None, "The file to write, such as mine.npz.", flag_values=own)
+    flags.DEFINE_string("credit", None, "Who made the data, and its licence.", flag_values=own)
+    flags.DEFINE_bool("overwrite", False, "Replaces an existing file.", flag_values=own)
+    flags.register_validator("model", bool, "give a work folder or a model file", own)
+    flags.register_validator("output", bool, "give a file's name", own)
+    return own
+
+
+if __name__ == "__main__":
+    run_command(_main, _flags(), __doc__)

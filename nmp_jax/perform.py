@@ -1,0 +1,179 @@
+"""Gives a MIDI file, or a folder of them, a pianist's dynamics.
+
+Only the velocities of pitched notes change; timing is untouched. The input's slow loudness contour,
+such as a score's p and f, is kept, and the model's detail is added to it.
+
+Example:
+  python -m nmp_jax.perform --input=score.mid --output=played.mid --genre=classical
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from absl import flags
+from jaxtyping import Int
+
+from data_pipeline import MidiError, UserError
+from data_pipeline.command import run_command
+from data_pipeline.dynamics.habits import ANY, Blend, Habits
+from data_pipeline.dynamics.shaping import Shaping
+from data_pipeline.events import parse_events, read_bytes
+from data_pipeline.files import atomic_write
+from data_pipeline.notes import to_notes, with_velocities
+from nmp_jax import runtime
+from nmp_jax.performing import choices
+from nmp_jax.training.model_file import load_model
+
+if TYPE_CHECKING:
+    from nmp_jax.performing.performer import Performer
+
+logger = logging.getLogger("nmp_jax.perform")
+PathLike = str | os.PathLike[str]
+
+
+class Performed(NamedTuple):
+    """One file that was written, with its velocities in the order of `read_midi`'s notes."""
+
+    output: Path
+    before: Int[np.ndarray, "N"]
+    after: Int[np.ndarray, "N"]
+
+
+def perform(
+    input: PathLike,
+    output: PathLike,
+    model: PathLike = "touch",
+    genre: str | Mapping[str, float] | None = None,
+    *,
+    amount: float = 1.0,
+    level: float | None = None,
+    replace: bool = False,
+    raw: bool = False,
+    tracks: Collection[int] = (),
+    channels: Collection[int] = (),
+    picture: PathLike | None = None,
+    overwrite: bool = False,
+) -> list[Performed]:
+    """Writes `input` to `output` with new velocities. A folder's bad files are logged and skipped.
+
+    Args:
+        input: A MIDI file or a folder. It is never changed.
+        output: A file, or a folder that gets the input's layout.
+        model: A bundled model's name, a model file or a work folder.
+        genre: One of the model's, or a blend such as `{"classical": 0.7, "jazz": 0.3}`. By default
+            Touch judges from the notes, and StyleNet blends its genres equally.
+        amount: Of detail: 0 adds none, and 1 reaches a human's range.
+        level: The mean velocity; by default the input's, or with `replace` the model's.
+        replace: Discards the input's dynamics.
+        raw: Writes the predictions as they are, without widening them to a human's range.
+        tracks: Changes only these, counted from 1.
+        channels: Likewise, from 1 to 16.
+        picture: Where to draw the velocities before and after: a file, or a folder for a folder.
+        overwrite: Replaces an existing output even if it is not a version of the input.
+    """
+    shaping, selection = Shaping(amount, level, replace, raw), choices.Selection(tracks, channels)
+    source = Path(input).expanduser()
+    drawn = Path(picture).expanduser() if picture else None
+    jobs = choices.plan(source, Path(output).expanduser(), drawn)
+    trained = load_model(model, task="dynamics")
+    habits = Habits(**trained.calibration)
+    blend = habits.blend(choices.genre_shares(genre or ANY, habits.genres))
+
+    @functools.cache
+    def performer() -> "Performer":
+        runtime.configure()  # JAX takes a while to load, so mistakes are reported first
+        from nmp_jax.performing.performer import Performer
+
+        return Performer(trained)
+
+    written = []
+    for number, job in enumerate(jobs, 1):
+        try:
+            written.append(_one(job, performer, selection, blend, shaping, overwrite))
+        except MidiError as error:
+            if not source.is_dir():
+                raise MidiError(f"{job.source}: {error}") from None
+            logger.warning("skipped %s: %s", job.source, error)
+        else:
+            if source.is_dir():
+                logger.info("%d/%d %s", number, len(jobs), job.target)
+    if not written:
+        raise UserError(f"none of the {len(jobs)} files in {source} could be performed; see above")
+    if len(written) < len(jobs):
+        logger.warning("skipped %d of %d files", len(jobs) - len(written), len(jobs))
+    return written
+
+
+def _one(
+    job: choices.Job,
+    performer: Callable[[], "Performer"],
+    selection: choices.Selection,
+    blend: Blend,
+    shaping: Shaping,
+    overwrite: bool,
+) -> Performed:
+    events = parse_events(read_bytes(job.source))
+    notes = to_notes(events)
+    chosen = selection.of(notes)
+    if not overwrite:
+        choices.check_replaceable(job.target, events.data, notes)
+    if remarks := [*events.damage, *([] if len(notes) else ["it has no pitched notes"])]:
+        logger.warning("%s: %s", job.source, "; ".join(remarks))
+    velocities = performer().velocities(events, notes, chosen, blend, shaping)
+    with atomic_write(job.target) as file:
+        file.write(with_velocities(events.data, notes, velocities))
+    if job.picture:
+        from nmp_jax.reporting.velocities import before_and_after
+
+        with atomic_write(job.picture) as file:
+            figure = before_and_after(job.source.name, notes, velocities)
+            figure.savefig(file, format=job.picture.suffix[1:].lower())
+    return Performed(job.target, notes.velocity, velocities)
+
+
+def _main(given: flags.FlagValues) -> None:
+    options = given.flag_values_dict()
+    options |= {name: choices.whole_numbers(name, options[name]) for name in ("tracks", "channels")}
+    written = perform(**options)
+    before, after = (np.concatenate(each) for each in [*zip(*written, strict=True)][1:])
+    where = written[0].output if len(written) == 1 else f"{len(written)} files in {given.output}"
+    print(
+        f"Wrote {where}: {np.sum(before != after):,} of {len(after):,} notes have new velocities."
+    )
+    if len(after):
+        change = " to ".join(f"{each.mean():.0f} ± {each.std():.0f}" for each in (before, after))
+        print(f"Velocity went from {change}. Timing is untouched.")
+
+
+def _flags() -> flags.FlagValues:
+    own = flags.FlagValues()
+    for name, default, meaning in (
+        ("input", None, "A MIDI file, or a folder of them."),
+        ("output", None, "A file, or a folder."),
+        ("model", "touch", "The bundled touch (the default), a model file or a work folder."),
+        ("genre", None, "As in jazz, or classical=0.7,jazz=0.3. By default, Touch judges."),
+        ("picture", None, "Draws before and after: a .png, .svg or .pdf, or a folder."),
+    ):
+        flags.DEFINE_string(name, default, meaning, flag_values=own)
+    flags.DEFINE_float("amount", 1, "Of detail: 0 is none, and 1 a human's range.", flag_values=own)
+    flags.DEFINE_float("level", None, "The mean velocity, from 1 to 127.", flag_values=own)
+    for name in ("tracks", "channels"):
+        flags.DEFINE_list(name, [], "Changes only these, as in 2,3; from 1.", flag_values=own)
+    for name, meaning in (
+        ("replace", "Discards the input's dynamics."),
+        ("raw", "Writes the model's predictions as they are, which vary less than a human."),
+        ("overwrite", "Replaces an output that is not a version of the input."),
+    ):
+        flags.DEFINE_bool(name, False, meaning, flag_values=own)
+    for name in ("input", "output"):
+        flags.register_validator(name, bool, "give a MIDI file or a folder", own)
+    return own
+
+
+if __name__ == "__main__":
+    run_command(_main, _flags(), __doc__)

@@ -1,0 +1,1 @@
+"""Giving MIDI files dynamics. Nothing here imports the trainer, so that it starts quickly."""

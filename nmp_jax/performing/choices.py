@@ -1,0 +1,118 @@
+"""What a user chooses, checked before JAX is loaded: genres, notes, and where files go."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool
+
+from data_pipeline import MidiError, Notes, UserError
+from data_pipeline.events import MAX_FILE_BYTES
+from data_pipeline.listing import midi_names
+
+PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def genre_shares(genre: str | Mapping[str, float], known: Collection[str]) -> dict[str, float]:
+    """Reads `jazz`, `classical,jazz` or `classical=0.7,jazz=0.3`."""
+    if isinstance(genre, str) and genre in known:  # a folder's name may hold a comma
+        return {genre: 1.0}
+    try:
+        if isinstance(genre, str):
+            terms = [re.split("[=:]", term) for term in genre.split(",")]
+            genre = {name.strip(): float(*share or [1]) for name, *share in terms}
+        if all(0 <= share < math.inf for share in genre.values()) and sum(genre.values()) > 0:
+            return dict(genre)
+    except (ValueError, TypeError):
+        pass
+    raise UserError(
+        f'genre is "{genre}"; give a name, or shares that are not negative and not all zero, '
+        "as in classical=0.7,jazz=0.3"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The notes to change. Both count from 1, as sequencers do; an empty one means all."""
+
+    tracks: Collection[int] = ()
+    channels: Collection[int] = ()
+
+    def of(self, notes: Notes) -> Bool[np.ndarray, "N"]:
+        chosen = np.ones(len(notes), bool)
+        for kind, wanted, own in (
+            ("track", self.tracks, notes.track + 1),
+            ("channel", self.channels, notes.channel + 1),
+        ):
+            present = np.unique(own).tolist()
+            if missing := set(wanted) - set(present):
+                raise MidiError(
+                    f"{kind} {min(missing)} has no pitched notes; those that have, counting from "
+                    f"1, are: {', '.join(map(str, present)) or 'none'}"
+                )
+            chosen &= np.isin(own, list(wanted) or present)
+        if len(notes) and not chosen.any():
+            raise MidiError("no note is in both those tracks and those channels; choose by one")
+        return chosen
+
+
+def whole_numbers(flag: str, words: Iterable[str]) -> list[int]:
+    try:
+        return [int(word) for word in words]
+    except ValueError:
+        raise UserError(f"--{flag} takes whole numbers, as in --{flag}=2,3") from None
+
+
+class Job(NamedTuple):
+    source: Path
+    target: Path
+    picture: Path | None
+
+
+def plan(source: Path, target: Path, picture: Path | None) -> list[Job]:
+    """A job for a file, or for each MIDI file under a folder. No job writes over an input."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist; check the path")
+    if not source.is_dir():
+        if picture and picture.suffix.lower() not in PICTURE_SUFFIXES:
+            raise UserError(f"the picture {picture} should end in {' or '.join(PICTURE_SUFFIXES)}")
+        jobs = [Job(source, target / source.name if target.is_dir() else target, picture)]
+    else:
+        jobs = [
+            Job(source / name, target / name, picture and picture / f"{name}.png")
+            for name in midi_names(source)
+        ]
+        if not jobs:
+            raise UserError(f"{source} holds no MIDI files")
+        if target.resolve().is_relative_to(source.resolve()):
+            raise UserError(f"{target} is within the input folder; give an output outside it")
+        if file := next((each for each in (target, picture) if each and each.is_file()), None):
+            raise UserError(f"{file} is a file; give a folder, since the input is one")
+    sources = {_identity(job.source) for job in jobs}
+    for job in jobs:
+        if _identity(job.target) in sources or (job.picture and _identity(job.picture) in sources):
+            raise UserError(f"writing {job.target} would replace an input; give another output")
+        if job.picture == job.target:
+            raise UserError(f"{job.target} is both the output and the picture; give two paths")
+    return jobs
+
+
+def check_replaceable(target: Path, data: bytes, notes: Notes) -> None:
+    """An existing output may be replaced if it is empty, or the same file with other velocities."""
+    size = target.stat().st_size if target.exists() else 0
+    if size == len(data) <= MAX_FILE_BYTES:
+        differs = np.fromfile(target, np.uint8) != np.frombuffer(data, np.uint8)
+        differs[notes.velocity_offset] = False
+        if not differs.any():
+            return
+    if size or (target.exists() and not target.is_file()):
+        raise MidiError(f"{target} holds something else; give another output, or add --overwrite")
+
+
+def _identity(path: Path) -> object:
+    """The same for all names of one file, through links and in any letter case."""
+    return (status.st_dev, status.st_ino) if path.exists() and (status := path.stat()) else path
