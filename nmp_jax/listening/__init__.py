@@ -1,0 +1,1 @@
+"""Blind listening tests after Malik and Ek (2017): questions, audio, a page, and scores."""

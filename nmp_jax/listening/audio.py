@@ -1,0 +1,108 @@
+"""Excerpts as sound: FluidSynth plays them, and the two of a pair are made equally loud."""
+
+import dataclasses
+import shutil
+import subprocess
+import tempfile
+import wave
+from pathlib import Path
+
+import miditoolkit
+import numpy as np
+from jaxtyping import Float, Int
+
+from data_pipeline import UserError
+from data_pipeline.dynamics import Performance
+
+SAMPLE_RATE = 32_000
+LOUDNESS_DBFS = -20.0  # root mean square, as in the paper
+PEAK = 0.98
+FADE_SECONDS = 0.5
+_TICKS_A_SECOND = 960  # at 480 ticks a beat and MIDI's usual 120 beats a minute
+_SOUNDFONTS = (
+    "/usr/share/sounds/sf2/FluidR3_GM.sf2",
+    "/usr/share/sounds/sf2/default-GM.sf2",
+    "/usr/share/soundfonts/default.sf2",
+)
+
+Sound = Float[np.ndarray, "samples"]
+Pedals = dict[int, tuple[Float[np.ndarray, "C"], Int[np.ndarray, "C"]]]  # seconds and values
+
+
+@dataclasses.dataclass(frozen=True)
+class Synthesiser:
+    program: str
+    soundfont: Path
+
+    @classmethod
+    def find(cls, soundfont: Path | None) -> "Synthesiser":
+        if not (program := shutil.which("fluidsynth")):
+            raise UserError(
+                "FluidSynth is not installed, and the audio needs it; run `apt install fluidsynth "
+                "fluid-soundfont-gm` or `brew install fluid-synth`"
+            )
+        soundfont = soundfont or next(filter(Path.is_file, map(Path, _SOUNDFONTS)), None)
+        if soundfont is None:
+            raise UserError(
+                "no SoundFont was found; run `apt install fluid-soundfont-gm`, or give --soundfont"
+            )
+        with soundfont.open("rb") as file:
+            if file.read(12)[8:] != b"sfbk":  # FluidSynth would fall back to another in silence
+                raise UserError(f"{soundfont} is not a SoundFont; give an .sf2 or .sf3 file")
+        return cls(program, soundfont.resolve())
+
+    def play(self, notes: Performance, pedals: Pedals, start: float, seconds: float) -> Sound:
+        """Exactly `seconds` of mono sound on a piano, fading out at the end."""
+        with tempfile.TemporaryDirectory() as scratch:
+            score, sound = Path(scratch, "clip.mid"), Path(scratch, "clip.raw")
+            _to_midi(notes, pedals, start, seconds).dump(str(score))
+            options = ["-niq", "-T", "raw", "-O", "float", "-E", "little", "-r", str(SAMPLE_RATE)]
+            command = [self.program, *options, "-F", str(sound), str(self.soundfont), str(score)]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            stereo = np.fromfile(sound, "<f4") if sound.exists() else np.zeros(0)
+        if done.returncode or not np.abs(stereo).max(initial=0) > 1e-6:
+            said = done.stderr.strip().partition("\n")[0] or "it gave silence"
+            raise UserError(f"FluidSynth failed with {self.soundfont}: {said}; try --soundfont")
+        samples = round(seconds * SAMPLE_RATE)
+        mono = stereo.reshape(-1, 2).mean(1)[:samples]
+        fade = np.minimum(np.arange(samples)[::-1] / (FADE_SECONDS * SAMPLE_RATE), 1)
+        return np.pad(mono, (0, samples - len(mono))) * fade
+
+
+def matched(sounds: list[Sound]) -> list[Sound]:
+    """All at `LOUDNESS_DBFS`, or all lower by the same amount if one would clip."""
+    scaled = [
+        each * 10 ** (LOUDNESS_DBFS / 20) / np.sqrt(np.square(each).mean()) for each in sounds
+    ]
+    room = min(1, PEAK / max(np.abs(each).max() for each in scaled))
+    return [each * room for each in scaled]
+
+
+def write_wav(path: Path, sound: Sound) -> None:
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, SAMPLE_RATE, len(sound), "NONE", "not compressed"))
+        file.writeframes(np.rint(sound * 32_767).astype(np.int16).tobytes())
+
+
+def _to_midi(
+    notes: Performance, pedals: Pedals, start: float, seconds: float
+) -> miditoolkit.MidiFile:
+    def ticks(moments: np.ndarray) -> list[int]:
+        return np.rint(np.clip(moments - start, 0, seconds) * _TICKS_A_SECOND).astype(int).tolist()
+
+    piano = miditoolkit.Instrument(program=0)
+    columns = notes.velocity.tolist(), notes.pitch.tolist()
+    for velocity, pitch, on, off in zip(
+        *columns, ticks(notes.start_seconds), ticks(notes.end_seconds), strict=True
+    ):
+        piano.notes.append(miditoolkit.Note(velocity, pitch, on, max(off, on + 1)))
+    for number, (moments, values) in pedals.items():
+        first, last = moments.searchsorted([start, start + seconds], "right")
+        inside = slice(max(first - 1, 0), last)  # from the change that holds at the start
+        changes = zip(
+            [*values[inside].tolist(), 0], ticks(np.append(moments[inside], np.inf)), strict=True
+        )
+        piano.control_changes += [miditoolkit.ControlChange(number, *each) for each in changes]
+    midi = miditoolkit.MidiFile(ticks_per_beat=_TICKS_A_SECOND // 2)
+    midi.instruments.append(piano)
+    return midi
