@@ -41,7 +41,7 @@ class Work:
 
 class JaxLayer(NamedTuple):
     init: Callable[[Array], Any]  # key -> parameters
-    apply: Callable[[Any, Array], Array]  # parameters, [T, B, I] -> [T, B, directions·H]
+    apply: Callable[[Any, Array], Any]  # parameters, [T, B, I] -> [T, B, directions·H]
 
 
 def our_layer(work: Work, implementation: str) -> JaxLayer:
@@ -89,7 +89,9 @@ def flax_layer(work: Work, unroll: int) -> JaxLayer:
         nn.RNN(cell(work.units, dtype=dtype, param_dtype=dtype), time_major=True, unroll=unroll)
         for _ in range(work.directions)
     ]
-    module = ways[0] if work.directions == 1 else nn.Bidirectional(*ways, time_major=True)
+    module = (
+        ways[0] if work.directions == 1 else nn.Bidirectional(ways[0], ways[1], time_major=True)
+    )
     return JaxLayer(
         lambda key: module.init(key, jnp.zeros((1, 1, work.features), dtype)), module.apply
     )

@@ -33,7 +33,7 @@ class Row:
 
 
 class Contender(NamedTuple):
-    """`start` does the work once, or queues it; `wait` takes its result and blocks until it ends."""
+    """`start` does the work once, or queues it; `wait` takes its result and blocks until done."""
 
     start: Callable[[], Any]
     wait: Callable[[Any], Any]

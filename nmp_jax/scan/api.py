@@ -63,7 +63,7 @@ def bidirectional(
     implementation: str = "auto",
     precision: str = "mixed",
 ) -> tuple[Float[Array, "T B 2*H"], tuple[State, State]]:
-    """`scan` both ways, in one launch. Each pair is (forward, reverse); so are the outputs' halves."""
+    """`scan` both ways, in one launch. Pairs, and the outputs' halves, are (forward, reverse)."""
 
     def one_way(weights: Weights, inputs: Array, state: State | None, reverse: bool | Array) -> Any:
         return scan(

@@ -1,8 +1,9 @@
-"""The cell contract, and the three classic cells. Every implementation runs these same functions."""
+"""The cell contract, and the three classic cells. Every implementation runs these functions."""
 
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -47,9 +48,17 @@ class Cell:
         return tuple(jnp.zeros((batch, units), jnp.float32) for _ in range(self.states))
 
 
+@jax.custom_jvp
 def sigmoid(x: Array) -> Array:
     """The logistic function by way of tanh, which is one instruction on a GPU."""
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
+
+
+@sigmoid.defjvp
+def _sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """One multiplication waits for the tangent here; through tanh, several would."""
+    y = sigmoid(*primals)
+    return y, tangents[0] * (y * (1 - y))
 
 
 def rnn(state: State, from_input: Gates, from_state: Gates) -> State:

@@ -19,7 +19,7 @@ from nmp_jax.scan.wiring import Wiring
 
 
 class Loops(Protocol):
-    """The sequential part of a scan. `schedule` says which steps are real, in the loops' own way."""
+    """The sequential part of a scan. `schedule` says which steps are real, in its own way."""
 
     @property
     def wiring(self) -> Wiring: ...
@@ -54,7 +54,9 @@ def product(subscripts: str, x: Array, y: Array, dtype: DTypeLike = jnp.float32)
     einsum = functools.partial(jnp.einsum, subscripts)
 
     def in_float32(x: Array, y: Array) -> Array:
-        return einsum(x.astype(jnp.float32), y.astype(jnp.float32), precision="highest").astype(dtype)
+        return einsum(x.astype(jnp.float32), y.astype(jnp.float32), precision="highest").astype(
+            dtype
+        )
 
     if x.dtype == jnp.float32:
         return in_float32(x, y)
@@ -106,36 +108,28 @@ def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> 
         reverse, jnp.concatenate([outputs[1:], first]), jnp.concatenate([first, outputs[:-1]])
     )
     d_biases = d_terms.sum((0, 1), dtype=jnp.float32)
-    d_input, d_recurrent = _matrix_gradients(loops, inputs, previous, d_terms, width)
+    d_drive = d_terms[..., :width]
     d_weights = Weights(
-        input=d_input,
-        recurrent=wiring.to_gates(d_recurrent),
+        input=_matrix_gradient(inputs, d_drive, loops.on_cpu),
+        recurrent=wiring.to_gates(_matrix_gradient(previous, d_terms, loops.on_cpu)),
         bias=d_biases[:width],
         recurrent_bias=wiring.to_gates(d_biases) if wiring.cell.recurrent_bias else None,
     )
     # The compiler drops this product where nothing needs the inputs' gradient.
-    d_inputs = product("tbg,ig->tbi", d_terms[..., :width], weights.input, inputs.dtype)
+    d_inputs = product("tbg,ig->tbi", d_drive, weights.input, inputs.dtype)
     return d_weights, d_inputs, d_state, None, None
 
 
 hoisted_scan.defvjp(_forward, _backward)
 
 
-def _matrix_gradients(
-    loops: Loops,
-    inputs: Float[Array, "T B I"],
-    previous: Float[Array, "T B H"],
-    d_terms: Float[Array, "T B terms*H"],
-    width: int,
-) -> tuple[Float[Array, "I gates*H"], Float[Array, "H terms*H"]]:
-    inputs, previous, d_terms = (x.reshape(-1, x.shape[-1]) for x in (inputs, previous, d_terms))
-    if not loops.on_cpu:
-        return product("ri,rg->ig", inputs, d_terms[:, :width]), product(
-            "rh,rg->hg", previous, d_terms
-        )
-    # XLA's CPU products want the summed axis last in the left operand. The barriers make one fast
-    # transpose serve both, where XLA would fuse a slow one into whatever made each operand.
+def _matrix_gradient(
+    x: Float[Array, "T B rows"], d_product: Float[Array, "T B columns"], on_cpu: bool
+) -> Float[Array, "rows columns"]:
+    if not on_cpu:
+        return product("tbi,tbg->ig", x, d_product)
+    # XLA's fastest CPU product wants the summed axis last in its left operand. Without the barriers
+    # it takes a slower product, or fuses a slow transpose into whatever made `x`.
     pin = lax.optimization_barrier
-    transposed = pin(d_terms).T
-    d_input = pin(product("gr,ri->gi", transposed[:width], inputs))
-    return d_input.T, pin(product("gr,rh->gh", transposed, previous)).T
+    transposed = pin(pin(x.reshape(-1, x.shape[-1])).T)
+    return product("ir,rg->ig", transposed, d_product.reshape(-1, d_product.shape[-1]))

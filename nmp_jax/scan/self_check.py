@@ -60,8 +60,8 @@ def _disagreement(cell: Cell, units: int, target: Target) -> float:
     """The worst relative error among values and gradients, over two trials, one each way."""
     random = np.random.default_rng(0)
 
-    def normal(*shape: int, scale: float = 1.0) -> np.ndarray:
-        return random.normal(0, scale, (2, *shape)).astype(np.float32)
+    def normal(*shape: int, mean: float = 0.0, scale: float = 1.0) -> jax.Array:
+        return jax.device_put(random.normal(mean, scale, (2, *shape)).astype(np.float32))
 
     width = cell.gates * units
     weights = Weights(
@@ -71,7 +71,7 @@ def _disagreement(cell: Cell, units: int, target: Target) -> float:
         recurrent_bias=normal(width, scale=0.3) if cell.recurrent_bias else None,
     )
     # Positive, since some cells keep a normaliser in their state.
-    state = tuple(0.5 + abs(normal(_BATCH, units, scale=0.3)) for _ in range(cell.states))
+    state = tuple(normal(_BATCH, units, mean=0.7, scale=0.1) for _ in range(cell.states))
     primals = weights, normal(_STEPS, _BATCH, _FEATURES), state
     cotangents = normal(_STEPS, _BATCH, units), tuple(normal(_BATCH, units) for _ in state)
     lengths = _STEPS - np.arange(_BATCH) % _STEPS

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 from jaxtyping import Array
 
 from nmp_jax.scan.kernel.plan import SEQUENCES, SLOTS, TILE, Plan
 
 Ref = Any
+plgpu: Any = mosaic_gpu  # type checks may see a JAX too old to have what is used here
 
 _LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
 _RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
@@ -71,7 +72,7 @@ class Block:
     exchanged: Ref
     loaded: Ref
 
-    def own(self, vector: int = 0) -> pl.Slice:
+    def own(self, vector: int = 0) -> slice | pl.Slice:
         """This warpgroup's units of one vector in a row of several."""
         start = vector * self.plan.width + self.warpgroup * TILE
         return pl.ds(pl.multiple_of(start, TILE), TILE)
@@ -247,7 +248,7 @@ def launch(
     return jax.tree.unflatten(output_tree, outputs)
 
 
-def _chunk(k: int, count: int = 1) -> pl.Slice:
+def _chunk(k: int, count: int = 1) -> slice | pl.Slice:
     return pl.ds(k * TILE, count * TILE)
 
 

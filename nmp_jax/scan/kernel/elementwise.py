@@ -1,33 +1,49 @@
 """Fits a cell and its gradient to the operations that Mosaic GPU can lower."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jaxtyping import Array
 
 from nmp_jax.scan.wiring import Wiring
 
-# A block sees a transposed tile of the state, so anything that mixes elements would be wrong there.
-SUPPORTED = frozenset(
-    "abs add add_any and broadcast_in_dim convert_element_type cos div eq erf exp ge gt "
-    "integer_pow le log logistic lt max min mul ne neg not one_minus_square or rsqrt select_n sign "
-    "sin sqrt square stop_gradient sub tanh".split()
+# All elementwise: a block sees one transposed tile, where mixing elements would be wrong.
+NATIVE = frozenset(
+    {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "square", "sqrt", "rsqrt"}
+    | {"exp", "log", "logistic", "tanh", "one_minus_square", "sin", "cos"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n"}
+    | {"broadcast_in_dim", "convert_element_type"}
 )
 
 # The calls that are inlined, and the parameter that holds the body of each.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
-# Operations that autodiff uses, that Mosaic GPU lacks, and that equal a plainer one.
-_STAND_INS: dict[str, Callable[..., Any]] = {"add_any": lax.add, "stop_gradient": lambda x: x}
+
+def _integer_power(x: Array, y: int) -> Array:
+    power = math.prod([x] * abs(y), start=jnp.ones_like(x))
+    return power if y >= 0 else 1 / power
+
+
+# What Mosaic GPU lacks, wholly or in part, written with what it has.
+_STAND_INS: dict[str, Callable[..., Array]] = {
+    "add_any": lax.add,
+    "stop_gradient": lambda x: x,
+    "integer_pow": _integer_power,
+    "log1p": lambda x, accuracy: jnp.log(1 + x),
+    "expm1": lambda x, accuracy: jnp.exp(x) - 1,
+}
 
 
 def unsupported(wiring: Wiring) -> list[str]:
     """Names what the cell or its gradient uses that the kernel cannot do."""
 
-    def both_ways(x: jax.Array) -> Any:
+    def both_ways(x: Array) -> Any:
         state, terms = (x,) * wiring.cell.states, (x,) * wiring.terms
         read = (x,) * len(wiring.read)
         return wiring.step(state, terms, None), wiring.step_back(read, terms, None, state)
@@ -48,7 +64,7 @@ def _faults(closed: ClosedJaxpr) -> Iterator[str]:
     for eqn in closed.jaxpr.eqns:
         if body := _body(eqn):
             yield from _faults(body)
-        elif eqn.primitive.name not in SUPPORTED:
+        elif eqn.primitive.name not in NATIVE | _STAND_INS.keys():
             yield eqn.primitive.name
 
 
@@ -58,7 +74,8 @@ def _body(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 def _inline(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    constants = map(np.asarray, closed.consts)  # a kernel cannot close over a device's array
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
@@ -68,7 +85,7 @@ def _inline(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         if body := _body(eqn):
             results = _inline(body, operands)
         elif stand_in := _STAND_INS.get(eqn.primitive.name):
-            results = [stand_in(*operands)]
+            results = [stand_in(*operands, **eqn.params)]
         else:
             results = [eqn.primitive.bind(*operands, **eqn.params)]
         values.update(zip(eqn.outvars, results, strict=True))

@@ -17,7 +17,7 @@ from nmp_jax.scan.wiring import Wiring
 
 
 class Schedule(NamedTuple):
-    """A length for every unit of every sequence: 0 keeps a padded unit at zero, whatever the cell."""
+    """A length for each unit of each sequence: 0 holds a padded unit at zero, whatever the cell."""
 
     lengths: Int[Array, "blocks H 8"]
     reverse: bool | Bool[Array, ""]
@@ -160,7 +160,13 @@ class KernelLoops:
         operands = recurrent, saved, tiles, schedule.lengths
         result_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tiles]
         d_terms, d_initial = launch(
-            backward, plan, self.interpret, d_outputs, jnp.logical_not(schedule.reverse), operands, result_types
+            backward,
+            plan,
+            self.interpret,
+            d_outputs,
+            jnp.logical_not(schedule.reverse),
+            operands,
+            result_types,
         )
         return d_terms, tuple(map(_from_tiles, d_initial))
 

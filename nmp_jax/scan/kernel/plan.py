@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def ring_depth(self) -> int:
-        """Steps of input in flight: as many as shared memory allows, or 0 if the pass cannot fit."""
+        """Steps of input in flight: as many as shared memory allows; 0 if the pass cannot fit."""
         rows, columns = self.shared_weights_shape
         vector = SEQUENCES * self.width
         free = _SHARED_BYTES // _BFLOAT16_BYTES - rows * columns - SLOTS * self.exchanged * vector

@@ -1,0 +1,75 @@
+from typing import NamedTuple
+
+import jax
+import pytest
+
+from nmp_jax.scan import HOPPER, INTERPRETER, TPU, pretend
+from nmp_jax.scan.target import real_target
+from tests.scan.support import WAYS
+
+
+class Way(NamedTuple):
+    """The options that select one fast implementation, and how near the reference it must be."""
+
+    options: dict
+    tolerance: float
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles():
+    """On a CPU these tests spend their time in LLVM's optimiser, and none running what it makes."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="session")
+def on_hopper():
+    return real_target().compute_capability == HOPPER.compute_capability
+
+
+@pytest.fixture
+def race_detectors(monkeypatch):
+    """One for each interpreted launch. JAX 0.12 raises at a race, but 0.11 only sets a flag."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    detectors, make = [], gpu_callbacks.GPURaceDetectionState
+
+    def make_and_keep(**options):
+        detectors.append(make(**options))
+        return detectors[-1]
+
+    monkeypatch.setattr(gpu_callbacks, "GPURaceDetectionState", make_and_keep)
+    return detectors
+
+
+@pytest.fixture
+def kernel(request, on_hopper):
+    """The kernel on the GPU if there is one, and otherwise in the interpreter, with no race."""
+    way = Way({"implementation": "kernel"}, 1e-2)
+    if on_hopper:
+        yield way
+        return
+    detectors = request.getfixturevalue("race_detectors")
+    with pretend(INTERPRETER):
+        yield way
+    jax.effects_barrier()
+    assert detectors
+    assert not any(detector.races_found for detector in detectors)
+
+
+@pytest.fixture
+def xla_float32():
+    return Way({"implementation": "xla", "precision": "float32"}, 1e-5)
+
+
+@pytest.fixture
+def xla_mixed():
+    with pretend(TPU):
+        yield Way({"implementation": "xla"}, 1e-2)
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    return request.getfixturevalue(request.param)

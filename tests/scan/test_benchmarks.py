@@ -1,0 +1,95 @@
+"""The benchmarks' machinery, on made-up times."""
+
+import json
+import types
+
+import jax
+import pytest
+
+from benchmarks import layer_contenders, plot, registry, table, timing
+from benchmarks.timing import OUR_XLA_SCAN, OURS, Contender, Row
+from data_pipeline.errors import UserError
+from nmp_jax.scan import GRU
+from tests.scan.support import assert_close, random_case
+
+ROWS = {
+    "good": Row("some work", "a GPU", 1.0, {"slow": 9.0, "fast": 2.0}, xla_scan_ms=3.0),
+    "bad": Row("more work", "a GPU", 4.0, {"fast": 2.0}, xla_scan_ms=3.0),
+}
+
+GROUP = """
+import os
+from benchmarks.timing import Row
+
+def row():
+    print("noise")
+    return Row(os.environ["WORK"], "cpu", 1.0, {os.environ.get("MALLOC_ARENA_MAX", "unset"): 2.0})
+
+ROWS = {"one": row, "two": row, "broken": lambda: 1 / 0}
+"""
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    (tmp_path / "made_up_rows.py").write_text(GROUP)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    environment = {"WORK": "given", "PYTHONPATH": str(tmp_path)}
+    monkeypatch.setattr(registry, "GROUPS", [registry.Group("made_up_rows", environment, ("two",))])
+
+
+def test_rows_run_in_their_groups_environment_and_again_when_tuned(group):
+    assert dict(registry.measure(["two"])) == {
+        "two": Row("given", "cpu", 1.0, {"unset": 2.0}),
+        "two_tuned_allocator": Row("given", "cpu", 1.0, {"1": 2.0}),
+    }
+
+
+def test_a_failed_or_unknown_row_is_an_error(group):
+    with pytest.raises(UserError, match="made_up_rows failed"):
+        list(registry.measure(["broken"]))
+    with pytest.raises(UserError, match='did you mean "two"'):
+        list(registry.measure(["twoo"]))
+
+
+def test_each_contender_is_charged_for_its_own_work(monkeypatch):
+    ticks = []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: sum(ticks)))
+    costs = {OURS: 0.002, OUR_XLA_SCAN: 0.03, "peer": 0.5}
+    contenders = {
+        name: Contender(lambda cost=cost: ticks.append(cost), lambda _: None)
+        for name, cost in costs.items()
+    }
+    row = timing.compare("work", contenders)
+    assert (row.ours_ms, row.xla_scan_ms) == pytest.approx((2, 30))
+    assert row.peers_ms == pytest.approx({"peer": 500})
+
+
+def test_json_has_the_fastest_peer_and_the_table_has_all():
+    expected = {"name": "good", "device": "a GPU", "ours_ms": 1, "peer": "fast", "peer_ms": 2}
+    assert json.loads(table.as_json(ROWS))[0] == expected
+    text = table.as_table(ROWS)
+    assert "fast 2.00; slow 9.00; our XLA scan 3.00" in text
+    assert [line for line in text.splitlines() if "SLOWER" in line] == [
+        "SLOWER: in bad, the kernel loses to our XLA scan."
+    ]
+
+
+def test_the_plot_shows_each_speedup(tmp_path):
+    plot.draw(ROWS, tmp_path / "speed.svg")
+    drawn = (tmp_path / "speed.svg").read_text()
+    assert "2.0× fast" in drawn
+    assert "0.5× fast" in drawn
+
+
+def test_the_lax_scan_peer_does_the_same_work_as_we_do():
+    work = layer_contenders.Work("gru", steps=4, batch=2, features=5, units=6, directions=2)
+    one, other = (random_case(GRU, 4, 2, 6, seed=seed) for seed in range(2))
+    ours, peer = (
+        jax.jit(layer.apply)((one.weights, other.weights), one.inputs)
+        for layer in (
+            layer_contenders.our_layer(work, "xla"),
+            layer_contenders.lax_scan_layer(work, 2),
+        )
+    )
+    assert_close(ours, peer, 1e-2)

@@ -1,0 +1,154 @@
+import dataclasses
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from data_pipeline.errors import UserError
+from nmp_jax.scan import (
+    CELLS,
+    HOPPER,
+    INTERPRETER,
+    LSTM,
+    RNN,
+    TPU,
+    Cell,
+    Recurrent,
+    Target,
+    choice,
+    choose,
+    pretend,
+    self_check,
+    target,
+)
+from tests.scan.support import needs_kernel
+
+SIX_GATES = Cell(lambda state, x, h: (jnp.tanh(sum(x) + sum(h)),), gates=6)
+NORMALISED = Cell(lambda state, x, h: (jax.nn.standardize(x[0] + h[0]),), gates=1)
+
+
+@pytest.fixture(autouse=True)
+def new_process(monkeypatch):
+    """Forgets the choices that were made, and takes JAX to be new enough."""
+    monkeypatch.setattr(choice, "JAX_HAS_KERNEL", True)
+    choice._choose.cache_clear()
+    yield choice._choose.cache_clear
+    choice._choose.cache_clear()
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_hopper_gets_the_kernel_at_every_width_to_192(name):
+    with pretend(HOPPER):
+        assert {choose(CELLS[name], units).name for units in range(1, 193)} == {"kernel"}
+
+
+@pytest.mark.parametrize(
+    ("device", "cell", "units", "precision", "reason"),
+    [
+        (Target("cpu", "cpu"), LSTM, 128, "mixed", "needs a Hopper GPU, and the device is cpu"),
+        (TPU, LSTM, 128, "mixed", "needs a Hopper GPU"),
+        (Target("gpu", "A100", "8.0"), LSTM, 128, "mixed", "the device is A100"),
+        (Target("gpu", "B200", "10.0"), LSTM, 128, "mixed", "the device is B200"),
+        (HOPPER, LSTM, 193, "mixed", "up to 192 units"),
+        (HOPPER, LSTM, 128, "float32", "precision is float32"),
+        (HOPPER, SIX_GATES, 192, "mixed", "no room on the chip for 6 gates"),
+        (HOPPER, NORMALISED, 128, "mixed", "reduce_sum"),
+    ],
+)
+def test_what_the_kernel_cannot_do_goes_to_xla_unless_it_was_named(
+    device, cell, units, precision, reason
+):
+    with pretend(device):
+        chosen = choose(cell, units, "auto", precision)
+        assert chosen.name == "xla"
+        assert reason in chosen.reason
+        with pytest.raises(UserError, match=reason):
+            choose(cell, units, "kernel", precision)
+
+
+def test_older_jax_takes_xla(monkeypatch):
+    monkeypatch.setattr(choice, "JAX_HAS_KERNEL", False)
+    with pretend(HOPPER):
+        assert choose(LSTM, 128).name == "xla"
+        assert jax.__version__ in choose(LSTM, 128).reason
+
+
+@pytest.mark.parametrize("name", ["reference", "xla"])
+def test_a_named_implementation_is_never_swapped(name):
+    with pretend(HOPPER):
+        assert choose(LSTM, 128, name).name == name
+
+
+def test_a_misspelt_name_gets_the_nearest():
+    with pytest.raises(UserError, match='did you mean "kernel"'):
+        choose(LSTM, 128, "kernal")
+    with pytest.raises(UserError, match='did you mean "float32"'):
+        choose(LSTM, 128, precision="float")
+
+
+def test_the_choice_is_logged_once(caplog):
+    with caplog.at_level(logging.INFO, "nmp_jax"), pretend(HOPPER):
+        choose(LSTM, 256)
+        choose(LSTM, 256)
+    assert caplog.messages == [
+        "lstm, 256 units: xla scan (the kernel takes up to 192 units, and this layer has 256)"
+    ]
+
+
+@pytest.fixture
+def checks(monkeypatch, tmp_path, on_hopper):
+    """Lists the self-checks that run. With no GPU, the interpreter is taken for the real device."""
+    monkeypatch.setenv("NMP_JAX_CACHE", str(tmp_path))
+    if not on_hopper:
+        for module in (target, choice):
+            monkeypatch.setattr(module, "real_target", lambda: INTERPRETER)
+    calls, disagreement = [], self_check._disagreement
+    monkeypatch.setattr(
+        self_check, "_disagreement", lambda *args: calls.append(args) or disagreement(*args)
+    )
+    return calls
+
+
+@pytest.mark.kernel
+@needs_kernel
+def test_the_kernel_is_checked_from_inside_a_trace_and_only_once(checks, new_process):
+    init = jax.vmap(lambda key: Recurrent(RNN, 7).init(key, np.zeros((1, 1, 1))))
+    jax.jit(init).trace(jax.random.split(jax.random.key(0)))
+    assert len(checks) == 1
+    new_process()
+    assert choose(RNN, 7).name == "kernel"
+    assert len(checks) == 1
+
+
+@pytest.mark.kernel
+@needs_kernel
+def test_a_wrong_kernel_is_an_error(checks, monkeypatch, tmp_path):
+    from nmp_jax.scan.kernel.block import Block
+
+    monkeypatch.setattr(Block, "_mma", lambda self, sums, left, right: sums)
+    with pytest.raises(UserError, match="is off the XLA scan"):
+        choose(RNN, 9)  # a width that no other test has compiled
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_pass_is_remembered_by_cell_width_and_device(checks, monkeypatch):
+    ran = []
+    monkeypatch.setattr(self_check, "_disagreement", lambda *args: ran.append(args) or 0.0)
+    variants = [
+        (RNN, 8, HOPPER),
+        (RNN, 9, HOPPER),
+        (RNN, 8, dataclasses.replace(HOPPER, kind="another")),
+        (Cell(lambda state, x, h: (0.5 * jnp.tanh(x[0] + h[0]),), gates=1), 8, HOPPER),
+        (Cell(lambda state, x, h: (0.6 * jnp.tanh(x[0] + h[0]),), gates=1), 8, HOPPER),
+    ]
+    for variant in variants * 2:
+        self_check.verify_kernel(*variant)
+    assert ran == variants
+
+
+def test_nan_fails_the_check(checks, monkeypatch):
+    monkeypatch.setattr(self_check, "_disagreement", lambda *args: float("nan"))
+    with pytest.raises(UserError, match="by nan"):
+        choose(RNN, 8)
