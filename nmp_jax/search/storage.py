@@ -124,7 +124,7 @@ def parse_url(text: str) -> Any:
         with contextlib.suppress(sqlalchemy.exc.ArgumentError, ValueError):
             return sqlalchemy.make_url(f"postgresql+psycopg://{rest}")
     raise UserError(
-        "--storage should be postgresql://USER:PASSWORD@HOST/DATABASE; in a password, write @ as %40"
+        "--storage should be postgresql://USER:PASSWORD@HOST/DATABASE; in a password, @ is %40"
     )
 
 

@@ -66,6 +66,5 @@ def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
         context=context,
         preservation_policy=ocp.training.preservation_policies.LatestN(KEPT),
         cleanup_tmp_directories=True,
-        lightweight_initialize=True,
     ) as checkpointer:
         yield Checkpoints(checkpointer)

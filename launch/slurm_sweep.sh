@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# One sweep, with a worker for each element of a job array. Flags go to nmp_jax.sweep:
+#
+#   sbatch --array=0-7 --gpus=1 --time=4:00:00 launch/slurm_sweep.sh --config=C --workdir=W
+#
+# The workers share trials through $NMP_JAX_STORAGE if it is set, and otherwise each takes a shard.
+# $PYTHON is the interpreter. A worker that is killed, or runs out of time, is queued again.
+#SBATCH --job-name=nmp_jax-sweep
+#SBATCH --array=0-1
+#SBATCH --ntasks=1
+#SBATCH --requeue
+#SBATCH --signal=TERM@120
+#SBATCH --open-mode=append
+set -u
+
+if [ -n "${NMP_JAX_STORAGE:-}" ]; then
+  share="--set=sweep.workers=$SLURM_ARRAY_TASK_COUNT"
+else
+  index=$(((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN) / ${SLURM_ARRAY_TASK_STEP:-1}))
+  share="--shard=$index/$SLURM_ARRAY_TASK_COUNT"
+fi
+
+# Slurm 22.05 does not hand the job's CPU count on to srun by itself.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${PYTHON:-python3}" -m nmp_jax.sweep "$share" "$@"
+status=$?
+if [ "$status" -gt 128 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MOST_RESTARTS:-20}" ]; then
+  scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+fi
+exit "$status"
