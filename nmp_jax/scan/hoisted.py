@@ -126,10 +126,10 @@ hoisted_scan.defvjp(_forward, _backward)
 def _matrix_gradient(
     x: Float[Array, "T B rows"], d_product: Float[Array, "T B columns"], on_cpu: bool
 ) -> Float[Array, "rows columns"]:
+    x, d_product = (y.reshape(-1, y.shape[-1]) for y in (x, d_product))
     if not on_cpu:
-        return product("tbi,tbg->ig", x, d_product)
+        return product("ri,rg->ig", x, d_product)
     # XLA's fastest CPU product wants the summed axis last in its left operand. Without the barriers
     # it takes a slower product, or fuses a slow transpose into whatever made `x`.
     pin = lax.optimization_barrier
-    transposed = pin(pin(x.reshape(-1, x.shape[-1])).T)
-    return product("ir,rg->ig", transposed, d_product.reshape(-1, d_product.shape[-1]))
+    return product("ir,rg->ig", pin(pin(x).T), d_product)

@@ -43,6 +43,9 @@ class Wiring:
         gates = self.cell.gates
         return tuple(gates + self.apart.index(g) if g in self.apart else g for g in range(gates))
 
+    def states_read(self, state: State) -> State:
+        return tuple(state[i] for i in self.read)
+
     def step(self, state: State, terms: Terms, real: Bool[Array, "..."] | None = None) -> State:
         """The next state, or the same one where `real` is false."""
         gates = self.cell.gates

@@ -1,11 +1,12 @@
+import functools
 from typing import NamedTuple
 
 import jax
 import pytest
 
-from nmp_jax.scan import HOPPER, INTERPRETER, TPU, pretend
+from nmp_jax.scan import HOPPER, INTERPRETER, TPU, pretend, xla
 from nmp_jax.scan.target import real_target
-from tests.scan.support import WAYS
+from tests.scan.support import needs_kernel
 
 
 class Way(NamedTuple):
@@ -65,11 +66,19 @@ def xla_float32():
 
 
 @pytest.fixture
-def xla_mixed():
+def xla_mixed(monkeypatch):
+    """The loops of GPUs and TPUs, in bfloat16. They compile faster when not unrolled."""
+    monkeypatch.setattr(xla, "_unrolled_scan", functools.partial(jax.lax.scan, unroll=1))
     with pretend(TPU):
         yield Way({"implementation": "xla"}, 1e-2)
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(
+    params=[
+        "xla_float32",
+        "xla_mixed",
+        pytest.param("kernel", marks=[pytest.mark.kernel, needs_kernel]),
+    ]
+)
 def way(request):
     return request.getfixturevalue(request.param)

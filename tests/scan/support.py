@@ -13,9 +13,6 @@ from nmp_jax.scan import JAX_HAS_KERNEL, Weights, scan
 
 needs_kernel = pytest.mark.skipif(not JAX_HAS_KERNEL, reason="the kernel needs JAX 0.11.2")
 
-# The fixtures that stand for the fast implementations.
-WAYS = ["xla_float32", pytest.param("kernel", marks=[pytest.mark.kernel, needs_kernel])]
-
 
 class Case(NamedTuple):
     weights: Weights

@@ -10,7 +10,6 @@ import pytest
 from nmp_jax.scan import CELLS, GRU, LSTM, RNN, Cell, bidirectional, scan, sigmoid
 from nmp_jax.scan.target import current_target
 from tests.scan.support import (
-    WAYS,
     Case,
     assert_close,
     manual_examples,
@@ -20,9 +19,6 @@ from tests.scan.support import (
 )
 
 REFERENCE = {"implementation": "reference"}
-
-# The XLA scan as an accelerator runs it differs in dtype and unrolling, and is slow to compile.
-also_mixed = pytest.mark.parametrize("way", [*WAYS, "xla_mixed"], indirect=True)
 
 
 def assert_matches_reference(way, function, *args):
@@ -35,7 +31,6 @@ def assert_matches_reference(way, function, *args):
     return actual
 
 
-@also_mixed
 @pytest.mark.parametrize("name", CELLS)
 def test_each_cell_at_128_units(way, name):
     case = random_case(CELLS[name], steps=7, batch=8, units=128)
@@ -71,7 +66,6 @@ def test_inference_in_chunks_equals_one_pass(way):
     assert_close((np.concatenate([first, second]), state), whole, way.tolerance)
 
 
-@also_mixed
 def test_both_directions(way):
     ways = [random_case(GRU, steps=4, batch=3, units=20, seed=seed) for seed in range(2)]
     weights, inputs, states, _, _ = zip(*ways, strict=True)

@@ -1,5 +1,6 @@
 """Fits a cell and its gradient to the operations that Mosaic GPU can lower."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -40,7 +41,8 @@ _STAND_INS: dict[str, Callable[..., Array]] = {
 }
 
 
-def unsupported(wiring: Wiring) -> list[str]:
+@functools.cache
+def unsupported(wiring: Wiring) -> tuple[str, ...]:
     """Names what the cell or its gradient uses that the kernel cannot do."""
 
     def both_ways(x: Array) -> Any:
@@ -49,7 +51,7 @@ def unsupported(wiring: Wiring) -> list[str]:
         return wiring.step(state, terms, None), wiring.step_back(read, terms, None, state)
 
     closed = jax.make_jaxpr(both_ways)(jax.ShapeDtypeStruct((2, 3), jnp.float32))
-    return sorted(set(_faults(closed)))
+    return tuple(sorted(set(_faults(closed))))
 
 
 def lowerable(function: Callable[..., Any], *args: Any) -> Any:

@@ -96,7 +96,7 @@ class KernelLoops:
                 block.put(s, following[:1])
                 block.publish()
                 if save:  # while the other warpgroups catch up
-                    values = [*(state[i] for i in wiring.read), *terms]
+                    values = [*wiring.states_read(state), *terms]
                     for ref, value in zip(jax.tree.leaves(saved), values, strict=True):
                         store(ref.at[s, *own], value.astype(ref.dtype))
                 block.advance(s)
