@@ -12,6 +12,8 @@ from absl import flags
 
 from data_pipeline.command import run_command
 from data_pipeline.corpus import Corpus, Piece, load_corpus
+from data_pipeline.dynamics import Filters
+from data_pipeline.encoding import Settings
 from data_pipeline.errors import UserError
 from data_pipeline.rolls import RollSettings
 from data_pipeline.sources import CORPUS_NAMES
@@ -20,7 +22,7 @@ from data_pipeline.splits import SPLITS
 _MOST_GENRES = 12
 
 
-def prepare(source: str | Path, settings: RollSettings) -> str:
+def prepare(source: str | Path, settings: Settings) -> str:
     """Loads a corpus, which leaves it in the cache, and returns its description."""
     return describe(load_corpus(source, settings))
 
@@ -35,6 +37,8 @@ def describe(corpus: Corpus) -> str:
         ["", "pieces", "notes", "duration", "steps", "keys a step"],
         *([label, *_figures(pieces)] for label, pieces in selections),
     ]
+    if corpus.pieces[0].performance is not None:
+        table = [row[:-2] for row in table]  # there are no rolls to describe
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
         "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
@@ -48,6 +52,7 @@ def describe(corpus: Corpus) -> str:
             "",
             f"split: {'given' if corpus.split_given else 'made by work'}",
             f"skipped files: {len(corpus.skipped)}",
+            *(f"refused {name}: {cause}" for name, cause in corpus.refused),
             f"fingerprint: {corpus.fingerprint}",
         ]
     )
@@ -77,6 +82,10 @@ def _define_flags() -> flags.FlagValues:
         "ticks_per_beat": "in place of each file's own, where that is not the music's beat",
     }.items():
         flags.DEFINE_integer(name, getattr(default, name), meaning, flag_values=own)
+    dynamics = (
+        "reads performances and not rolls, and lists the files that StyleNet's filters refuse"
+    )
+    flags.DEFINE_bool("dynamics", False, dynamics, flag_values=own)
     return own
 
 
@@ -84,7 +93,7 @@ def _main(own: flags.FlagValues) -> None:
     if own.data is None:
         raise UserError("--data is missing; try --data=chorales, or see --help")
     settings = RollSettings(own.keys, own.steps_per_beat, own.downsample, own.ticks_per_beat)
-    print(prepare(own.data, settings))
+    print(prepare(own.data, Filters() if own.dynamics else settings))
 
 
 if __name__ == "__main__":

@@ -137,6 +137,7 @@ def _one(
 
 
 def _main(given: flags.FlagValues) -> None:
+    logging.getLogger("nmp_jax.scan").setLevel(logging.WARNING)  # which scan runs is no news here
     options = given.flag_values_dict()
     options |= {name: choices.whole_numbers(name, options[name]) for name in ("tracks", "channels")}
     written = perform(**options)

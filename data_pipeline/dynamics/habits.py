@@ -26,6 +26,8 @@ class Habits(NamedTuple):
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> "Habits":
+        if not pieces:
+            raise DataError("the filters refuse every training file; --set the keys named above")
         genres = sorted({piece.genre for piece in pieces})
         if "" in genres and len(genres) > 1:
             stray = next(piece.name for piece in pieces if not piece.genre)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, Real
 
 CLOSE = 12.7  # a tenth of the range
+HEADLINES = ("mae", "centred_mae", "correlation")
 
 
 def velocity_scores(
@@ -43,10 +44,12 @@ def held_matrix_loss(
 
 
 def mean_over_pieces(rows: Sequence[Mapping[str, float]]) -> dict[str, float | None]:
-    """Each score's mean, and its standard error as `NAME_error` for the two headline ones."""
-    columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-    summary = {name: values.mean() for name, values in columns.items()}
-    for name in ("mae", "correlation"):
-        spread = columns[name].std(ddof=1) if len(rows) > 1 else np.nan
-        summary[f"{name}_error"] = spread / len(rows) ** 0.5
+    """Each score's mean and, for the headline ones, its standard error as `NAME_sem`."""
+    summary = {}
+    for name in rows[0]:
+        values = np.array([row[name] for row in rows])
+        summary[name] = values.mean()
+        if name.removesuffix("_change") in HEADLINES:
+            spread = values.std(ddof=1) if len(rows) > 1 else np.nan
+            summary[f"{name}_sem"] = spread / len(rows) ** 0.5
     return {name: float(value) if np.isfinite(value) else None for name, value in summary.items()}

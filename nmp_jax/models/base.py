@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key, Shaped
+from jaxtyping import Array, Float, Int, Key, Shaped, UInt32
 
 from data_pipeline import UserError
 from nmp_jax.config.schema import ScanConfig
@@ -23,24 +23,34 @@ class Dropout:
 
     rate: Float[Array, ""] | float = 0.0
     row_keys: Key[Array, "B"] | None = None
+    salt: UInt32[Array, ""] | int = 0
 
     def __call__(self, values: Float[Array, "T B ..."], name: str) -> Float[Array, "T B ..."]:
         """`name` tells the places apart: two calls with one name use the same mask."""
         if self.row_keys is None:
             return values
-
-        def drop(key: Key[Array, ""], row: Float[Array, "T ..."]) -> Float[Array, "T ..."]:
-            key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-            kept = jax.random.bernoulli(key, 1 - self.rate, row.shape)
-            return jnp.where(kept, row / (1 - self.rate), 0).astype(row.dtype)
-
-        return jax.vmap(drop, (0, 1), 1)(self.row_keys, values)
+        # A keyed hash of each position fuses with its neighbours. On a CPU, `jax.random` is a loop
+        # over whole arrays instead, which is slow both to compile and to run.
+        steps, rows, *rest = values.shape
+        position = jnp.arange(values.size // rows, dtype=jnp.uint32).reshape(steps, 1, *rest)
+        first, second = (
+            jax.random.key_data(self.row_keys).T[:2].reshape(2, 1, rows, *[1] * len(rest))
+        )
+        bits = mix(
+            mix(position ^ first) + (second ^ self.salt ^ jnp.uint32(zlib.crc32(name.encode())))
+        )
+        kept = (bits >> 8).astype(jnp.int32).astype(jnp.float32) >= self.rate * 2**24
+        return (values * jnp.where(kept, 1 / (1 - self.rate), 0)).astype(values.dtype)
 
     def branch(self, index: Int[Array, ""] | int) -> "Dropout":
         """Dropout with other masks, for a place that `vmap` repeats and names cannot tell apart."""
-        if self.row_keys is None:
-            return self
-        return Dropout(self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.row_keys, index))
+        return dataclasses.replace(self, salt=mix(jnp.uint32(index) + self.salt + 1))
+
+
+def mix(word: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """MurmurHash3's finaliser, as far as the upper 16 bits need it."""
+    word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)
+    return (word ^ word >> 13) * jnp.uint32(0xC2B2AE35)
 
 
 class GapModel(nn.Module):

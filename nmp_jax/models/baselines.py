@@ -26,8 +26,9 @@ def semirandom(key: Key[Array, ""], heard: Bool[Array, "W K"]) -> Bool[Array, "W
 
 
 def _draw(key: Key[Array, ""], allowed: Bool[Array, "K"], steps: int) -> Bool[Array, "W K"]:
-    drawn = jax.random.randint(key, (DRAWS, steps, 1), 0, allowed.sum())
-    return allowed & (drawn == jnp.cumsum(allowed) - 1).any(0)
+    # With 2^32 values and at most 88 pitches, the remainder's bias is under one part in 10^7.
+    drawn = jax.random.bits(key, (DRAWS, steps, 1)) % jnp.maximum(allowed.sum(dtype=jnp.uint32), 1)
+    return allowed & (drawn + 1 == jnp.cumsum(allowed, dtype=jnp.uint32)).any(0)
 
 
 BASELINES: dict[str, Baseline] = {"hold": hold, "random": random, "semirandom": semirandom}

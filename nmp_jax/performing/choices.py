@@ -96,6 +96,8 @@ def plan(source: Path, target: Path, picture: Path | None) -> list[Job]:
     for job in jobs:
         if _identity(job.target) in sources or (job.picture and _identity(job.picture) in sources):
             raise UserError(f"writing {job.target} would replace an input; give another output")
+        if job.target.exists() and not job.target.is_file():
+            raise UserError(f"{job.target} is a folder, pipe or device; give a file as the output")
         if job.picture == job.target:
             raise UserError(f"{job.target} is both the output and the picture; give two paths")
     return jobs
@@ -109,7 +111,7 @@ def check_replaceable(target: Path, data: bytes, notes: Notes) -> None:
         differs[notes.velocity_offset] = False
         if not differs.any():
             return
-    if size or (target.exists() and not target.is_file()):
+    if size:
         raise MidiError(f"{target} holds something else; give another output, or add --overwrite")
 
 

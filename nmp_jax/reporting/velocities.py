@@ -51,7 +51,9 @@ def _compare(
         axes.set_ylabel(f"{label}: pitch")
         curves.plot(notes.start_seconds, velocities, ".", color=colour, ms=size, label=label)
     curves.set(xlabel="seconds", ylabel="velocity", ylim=(0, 128))
-    curves.legend(loc="upper left", ncols=2, markerscale=8 / size)
+    curves.legend(
+        loc="lower left", bbox_to_anchor=(0, 0.98), ncols=2, markerscale=8 / size, frameon=False
+    )
     figure.colorbar(lines, ax=rolls, label="velocity", extend="both", pad=0.01, aspect=30)
     figure.suptitle(title.encode(errors="replace").decode(), parse_math=False)
 

@@ -1,5 +1,6 @@
 """A task with its data: all that the trials of a population have in common."""
 
+import logging
 from typing import NamedTuple
 
 from data_pipeline import SPLITS, Corpus, DataError
@@ -9,6 +10,8 @@ from nmp_jax.tasks.base import Dataset, Scores, Task
 from nmp_jax.tasks.dynamics.note_runs import NoteRuns
 from nmp_jax.tasks.dynamics.style_chunks import StyleChunks
 from nmp_jax.tasks.gap_filling.task import GapFilling
+
+logger = logging.getLogger(__name__)
 
 
 def make_task(config: Config, calibration: Scores | None = None) -> Task:
@@ -20,6 +23,13 @@ def make_task(config: Config, calibration: Scores | None = None) -> Task:
     return kind(config, Habits(**calibration))
 
 
+def _habits(corpus: Corpus) -> Scores:
+    habits = Habits.of(corpus.part("train"))
+    for genre in sorted({piece.genre for piece in corpus.pieces} - {"", *habits.genres}):
+        logger.warning('no training piece has the genre "%s", so it is not learnt', genre)
+    return habits._asdict()
+
+
 class Problem(NamedTuple):
     task: Task
     training: Dataset
@@ -27,8 +37,7 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, corpus: Corpus) -> "Problem":
-        habits = Habits.of(corpus.part("train"))._asdict() if config.task == "dynamics" else None
-        task = make_task(config, habits)
+        task = make_task(config, _habits(corpus) if config.task == "dynamics" else None)
         parts = {split: [*filter(task.usable, corpus.part(split))] for split in SPLITS}
         for split, pieces in parts.items():
             if not pieces:

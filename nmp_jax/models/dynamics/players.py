@@ -21,7 +21,7 @@ from nmp_jax.models.dynamics.stylenet import StyleNet, to_inputs, to_targets
 from nmp_jax.models.dynamics.touch import NoteInputs
 
 RUNS_AT_ONCE = 8
-FEWEST_STEPS, MOST_STEPS = 512, 2**17  # semiquavers; the most take about 3 GB for two genres
+FEWEST_STEPS, MOST_STEPS = 512, 2**17  # semiquavers; the most are 4½ hours at 120 beats a minute
 
 
 class Rendition(NamedTuple):

@@ -11,7 +11,7 @@ from data_pipeline.dynamics import TIMINGS, Performance
 from data_pipeline.dynamics.habits import Habits, performance_of
 from data_pipeline.dynamics.matrices import cell_owners
 from data_pipeline.dynamics.shaping import Shaping, as_written
-from nmp_jax.metrics.velocity import held_matrix_loss, mean_over_pieces, velocity_scores
+from nmp_jax.metrics.velocity import HEADLINES, held_matrix_loss, mean_over_pieces, velocity_scores
 from nmp_jax.models.dynamics.players import Rendition
 from nmp_jax.tasks.base import Scores
 
@@ -53,6 +53,8 @@ class Scorer:
             found["performed"] = self._row(notes, self._performed(heard, velocities[0], own))
         if others:
             wrong = {name: float(np.mean([row[name] for row in rows[1:-1]])) for name in rows[0]}
+            # Paired piece by piece, a difference is far better known than either of its terms.
+            wrong |= {f"{name}_change": wrong[name] - rows[0][name] for name in HEADLINES}
             found |= {"no_genre": rows[-1], "wrong_genre": wrong}
         return found
 
