@@ -16,8 +16,8 @@ def draw(rows: Mapping[str, Row], path: Path) -> None:
     speedups = [row.speedup for row in rows.values()]
     colours = ["#2a6fb0" if speedup >= 1 else "#c8553d" for speedup in speedups]
     bars = axes.barh(list(rows), speedups, color=colours)
-    labels = [f"{row.speedup:.1f}× {row.fastest_peer}" for row in rows.values()]
-    axes.bar_label(bars, labels, padding=4, fontsize=8, backgroundcolor="white")
+    labels = [f"{row.speedup:.2f}× {row.fastest_peer}" for row in rows.values()]
+    axes.bar_label(bars, labels, padding=7, fontsize=8, backgroundcolor="white")
     axes.axvline(1, color="0.3", linewidth=0.8, linestyle="--")
     devices = ", ".join(dict.fromkeys(row.device for row in rows.values()))
     axes.set_xlabel(f"speed-up over the fastest peer, on {devices}")

@@ -78,8 +78,8 @@ def test_json_has_the_fastest_peer_and_the_table_has_all():
 def test_the_plot_shows_each_speedup(tmp_path):
     plot.draw(ROWS, tmp_path / "speed.svg")
     drawn = (tmp_path / "speed.svg").read_text()
-    assert "2.0× fast" in drawn
-    assert "0.5× fast" in drawn
+    assert "2.00× fast" in drawn
+    assert "0.50× fast" in drawn
 
 
 def test_the_lax_scan_peer_does_the_same_work_as_we_do():
