@@ -72,7 +72,7 @@ def parse_overrides(overrides: Overrides) -> Settings:
         key, equals, text = override.partition("=")
         if not equals or not text.strip():
             raise ConfigError(f'--set "{override}" needs a key and a value, as in train.epochs=10')
-        settings |= flatten({key.strip(): _parse_yaml(text, f"--set {key}")})
+        settings |= flatten({key.strip(): _parse_yaml(os.fsencode(text), f"--set {key}")})
     return settings
 
 
@@ -126,7 +126,7 @@ def to_yaml(settings: Settings) -> bytes:
     return text.getvalue()
 
 
-def _parse_yaml(text: bytes | str, origin: str) -> Any:
+def _parse_yaml(text: bytes, origin: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)  # YAML 1.2, where 1e-3 is a number
     except ReaderError as error:
@@ -138,6 +138,8 @@ def _parse_yaml(text: bytes | str, origin: str) -> Any:
         where = f" at line {mark.line + 1}" if mark else ""
         problem = str(getattr(error, "problem", error))
         mend = "; indent with spaces, not tabs" if "\\t" in problem else ""
+        if "\N{NO-BREAK SPACE}".encode() in text:
+            mend = "; replace its non-breaking spaces, which pasting leaves, with plain ones"
         raise ConfigError(f"{origin} is not valid YAML{where}: {problem}{mend}") from None
 
 
@@ -166,6 +168,6 @@ def _explain(error: Mapping[str, Any], sections: dict[str, Any]) -> ConfigError:
     shown = (
         f"a {type(value).__name__}"
         if isinstance(value, list | dict)
-        else json.dumps(value, default=str)
+        else json.dumps(value, default=str, ensure_ascii=False)
     )
     return ConfigError(f"{key} is {shown}; {message.replace('Input should', 'it should')}")

@@ -13,6 +13,7 @@ from nmp_jax.training.population import Population
 
 ACCELERATOR_SLOTS = 256  # for each device; far fewer already fill it
 MEMORY_SHARE = 0.8
+SHRINK = 0.8  # more than in proportion, since part of the memory is not for the trials
 TPE_ROUNDS = 4  # TPE learns only from trials that have ended, so it needs several rounds
 
 
@@ -32,7 +33,7 @@ def fitted_population(sweep: SweepConfig, problem: Problem, trials: int) -> Popu
                 f"one trial needs {needed / 1e9:.3g} GB and a device has {limit / 1e9:.3g} GB; "
                 "lower train.batch_size, the model's size or sweep.seeds"
             )
-        seats = max(1, min(seats - 1, int(seats * limit / needed)))
+        seats = max(1, min(seats - 1, int(SHRINK * seats * limit / needed)))
 
 
 def _useful_seats(sweep: SweepConfig, trials: int) -> int:

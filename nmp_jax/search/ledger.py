@@ -157,7 +157,7 @@ class Ledger:
 
     def _create(self, number: int, worker: str) -> Ticket:
         space = self._space
-        point = self._plan[number] if self._plan else space.suggest(number, self._study(number))
+        point = self._plan[number] if self._plan else space.suggest(number, self._reloaded(number))
         attributes: dict[str, Any] = {"trial": number, "worker": worker}
         trial = optuna.trial.create_trial(
             state=TrialState.RUNNING,
@@ -180,6 +180,11 @@ class Ledger:
             for study in self._studies
             for trial in study.get_trials(False, (TrialState.RUNNING,))
         ]
+
+    def _reloaded(self, number: int) -> optuna.Study:
+        """A study caches its trials for samplers until its next `ask`, which we never call."""
+        name = self._study(number).study_name
+        return optuna.load_study(study_name=name, storage=self._storage.trials)
 
     def _study(self, number: int) -> optuna.Study:
         return self._studies[self._space.variant_of(number)]

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Key, UInt32
 
+from nmp_jax.models.base import mix
+
 ROUNDS = 48  # a round moves half of the items, so this is ample for 2^31 of them
 
 
@@ -18,14 +20,8 @@ def shuffled(
     def swap_or_not(item: UInt32[Array, "B"], bits: UInt32[Array, "2"]) -> tuple[Array, None]:
         pivot, salt = bits[0] % size, bits[1]
         partner = jnp.where(pivot >= item, pivot - item, pivot + size - item)
-        swap = _mix(jnp.maximum(item, partner) ^ salt) >> 31 == 1
+        swap = mix(jnp.maximum(item, partner) ^ salt) >> 31 == 1
         return jnp.where(swap, partner, item), None
 
     rounds = jax.random.bits(key, (ROUNDS, 2), jnp.uint32)
     return jax.lax.scan(swap_or_not, positions.astype(jnp.uint32), rounds)[0].astype(jnp.int32)
-
-
-def _mix(word: UInt32[Array, "B"]) -> UInt32[Array, "B"]:
-    """MurmurHash3's finaliser, as far as the top bit needs it."""
-    word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)
-    return (word ^ word >> 13) * jnp.uint32(0xC2B2AE35)

@@ -114,6 +114,13 @@ class Layout:
         """Moves the result of `spread` or `replicate` to the devices, once."""
         return jax.pmap(_same, AXIS, devices=self.devices)(tree)
 
+    def as_if_placed(self, tree: Tree) -> Tree:
+        """Shapes to compile for, such that the real arrays will not need compiling again."""
+        sharding = self.place(self.replicate(np.int32(0))).sharding
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree
+        )
+
     def gather(self, tree: Tree) -> Tree:
         """The inverse of `spread`."""
         if self.share_batch:

@@ -46,10 +46,12 @@ class Population:
     def bytes_needed(self) -> int:
         """On each device, by the compiler's account of the larger program."""
         layout, (_, training, validation) = self.layout, self.problem
-        trials, chosen = layout.spread(self.blank()), self._chosen([True] * self.slots)
+        data = layout.replicate((training.arrays, validation.arrays))
+        trials, data = layout.as_if_placed((layout.spread(self.blank()), data))
+        chosen = self._chosen([True] * self.slots)
         programs = (
-            self._advance.lower(trials, chosen, layout.replicate((training.arrays, np.int32(1)))),
-            self._validate.lower(trials, chosen, layout.replicate(validation.arrays)),
+            self._advance.lower(trials, chosen, (data[0], layout.replicate(np.int32(1)))),
+            self._validate.lower(trials, chosen, data[1]),
         )
         accounts = [program.compile().memory_analysis() for program in programs]
         return max(

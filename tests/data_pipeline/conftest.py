@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 
 
@@ -9,9 +7,3 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("NMP_JAX_CACHE", str(folder))
     return folder
-
-
-@pytest.fixture(autouse=True)
-def visible_logs(monkeypatch):
-    """A command that ran in this process earlier will have turned propagation off."""
-    monkeypatch.setattr(logging.getLogger("data_pipeline"), "propagate", True)

@@ -1,0 +1,26 @@
+"""Models and a metric, as a user would write them outside the package."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from nmp_jax.models import GapModel, slide
+
+
+class Linear(GapModel):
+    scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, state, steps, dropout):
+        history, windows = slide(state, steps)
+        flat = dropout(windows.reshape(*steps.shape[:2], -1), "input")
+        logits = nn.Dense(self.window * self.keys)(flat) * self.scale
+        return history, logits.reshape(windows.shape)
+
+
+class WrongShape(GapModel):
+    def __call__(self, state, steps, dropout):
+        return state, jnp.zeros_like(steps)
+
+
+def brier(probabilities, actual):
+    return ((probabilities - actual) ** 2).mean((1, 2))

@@ -1,0 +1,127 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from nmp_jax.config import load_config
+from nmp_jax.config.data import load_data
+from nmp_jax.config.sweep import HYPER_KEYS
+from nmp_jax.models import Dropout
+from nmp_jax.tasks import Hyper, Problem
+from nmp_jax.training.devices import Layout
+from nmp_jax.training.population import Population, pick
+from tests.support import TINY
+
+SETTINGS = TINY | {"train.dropout": 0.2, "train.weight_decay": 0.1, "scan.precision": "float32"}
+
+
+def problem_of(chords, settings=SETTINGS):
+    config = load_config(None, settings | {"data.source": str(chords)})
+    return Problem.of(config, load_data(config))
+
+
+def started(problem, layout, configs):
+    population = Population(problem, layout, len(configs))
+    population.load(population.blank())
+    for slot, config in enumerate(configs):
+        population.start(slot, config)
+    return population
+
+
+def layout(devices=1, share_batch=True, block_steps=None, vmap_trials=False):
+    return Layout(tuple(jax.devices()[:devices]), share_batch, block_steps, vmap_trials)
+
+
+def assert_close(left, right, tolerance=2e-4):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance), left, right)
+
+
+@pytest.fixture(scope="module")
+def problem(chords):
+    return problem_of(chords)
+
+
+@pytest.fixture(scope="module")
+def alone(problem):
+    """Trains one config by itself, on one device, in one block."""
+    population = started(problem, layout(), [problem.task.config])
+
+    def trained(config, steps):
+        population.start(0, config)
+        population.advance(steps)
+        population.validate()
+        return pick(population.trials(), 0)
+
+    return trained
+
+
+def test_updates_equal_a_plain_adamw_loop(problem, alone):
+    config = load_config(problem.task.config, {"train.dropout": 0})
+    task, hyper, arrays = problem.task, Hyper.of(config), jax.device_put(problem.training.arrays)
+    adamw = optax.adamw(0.02, eps=1e-7, weight_decay=0.1)
+
+    @jax.jit
+    def update(params, state, step):
+        def mean_loss(params):
+            drawn, _ = task.draw(arrays, hyper, step, np.arange(8))
+            total, terms = task.loss(params, arrays, drawn, Dropout())
+            return total / terms
+
+        updates, state = adamw.update(jax.grad(mean_loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = alone(config, 0).params
+    state = adamw.init(params)
+    for step in range(5):
+        params, state = update(params, state, step)
+    assert_close(alone(config, 5).params, params)
+
+
+def test_devices_and_blocks_do_not_change_the_result(problem, alone):
+    population = started(problem, layout(devices=2, block_steps=24), [problem.task.config])
+    population.advance(2)
+    population.advance(5)
+    population.validate()
+    assert_close(pick(population.trials(), 0), alone(problem.task.config, 7))
+
+
+@pytest.mark.parametrize("vmap_trials", [False, True])
+def test_each_slot_trains_as_it_would_alone(problem, alone, vmap_trials):
+    changes = [
+        {"train.seed": 1, "train.dropout": 0, "data.transpose": 0},
+        {"train.learning_rate": 1e38},
+        {"train.schedule": "cosine", "train.schedule_steps": 6, "train.warmup_steps": 2},
+        {"train.weight_decay": 0, "train.dropout": 0.5},
+    ]
+    configs = [load_config(problem.task.config, change) for change in changes]
+    population = started(problem, layout(2, False, 64, vmap_trials), configs)
+    population.advance(3, [True] * 4)
+    population.start(2, configs[2])  # refilled in place
+    population.advance(4, [True, True, True, False])
+    population.validate([True] * 4)
+    trials = population.trials()
+    assert trials.progress.finite.tolist() == [True, False, True, True]
+    for slot, steps in ((0, 7), (2, 4), (3, 3)):
+        assert_close(pick(trials, slot), alone(configs[slot], steps))
+    assert_close(population.best_params(3), pick(trials.params, 3), 0)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "oracle"),
+    [
+        ("constant", optax.constant_schedule(0.5)),
+        ("linear", optax.linear_schedule(0.5, 0, 10)),
+        ("cosine", optax.cosine_decay_schedule(0.5, 10)),
+    ],
+)
+def test_schedules_equal_optax_after_their_warm_up(schedule, oracle):
+    settings = {"learning_rate": 0.5, "schedule": schedule, "schedule_steps": 10, "warmup_steps": 4}
+    steps = np.arange(13)
+    rates = jax.jit(jax.vmap(Hyper.rate, (None, 0)))(
+        Hyper.of(load_config(None, {"train": settings})), steps
+    )
+    np.testing.assert_allclose(rates, oracle(steps) * np.minimum((steps + 1) / 4, 1), atol=1e-6)
+
+
+def test_the_keys_that_share_a_program_are_those_held_as_arrays():
+    assert tuple(key.split(".")[1] for key in HYPER_KEYS) == Hyper._fields

@@ -1,0 +1,211 @@
+import json
+import shutil
+import signal
+import socket
+
+import filelock
+import jax
+import numpy as np
+import pytest
+
+from data_pipeline import UserError
+from nmp_jax.evaluate import evaluate
+from nmp_jax.train import train
+from nmp_jax.training.checkpoints import open_checkpoints
+from nmp_jax.training.model_file import load_model
+from tests import support
+from tests.support import STEPS_PER_EPOCH, TINY
+
+SETTINGS = TINY | {"train.epochs": 40, "train.dropout": 0.1, "train.checkpoint_steps": 10}
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory, chords):
+    path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    return support.write_config(path, SETTINGS | {"data.source": str(chords)})
+
+
+@pytest.fixture(scope="module")
+def unbroken(config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(config, workdir=folder)
+    return folder
+
+
+@pytest.fixture
+def copied(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def last_state(folder):
+    with open_checkpoints(folder / "checkpoints") as checkpoints:
+        return checkpoints.load()
+
+
+def metrics_of(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_a_run_learns_keeps_its_best_weights_and_records_itself(unbroken):
+    results, events = metrics_of(unbroken), support.read_events(unbroken / "tensorboard")
+    assert results["test"]["model"]["mean_auc"] > 0.6
+    assert {scores["windows"] for scores in results["test"].values()} == {36 + 44 + 52 - 3 * 5}
+    losses = events.Scalars("valid/loss")
+    best = min(losses, key=lambda event: event.value)
+    assert [event.step for event in losses] == list(range(3, 121, 3))
+    assert results["run"]["best_step"] == best.step
+    assert results["valid"]["model"]["loss"] == pytest.approx(best.value, rel=1e-5)
+    assert {"train/loss", "valid/mean_auc", "speed/windows_per_second"} <= set(
+        events.Tags()["scalars"]
+    )
+    assert {"valid/auc_heat_map", "valid/predicted_rolls"} <= set(events.Tags()["images"])
+    assert json.loads((unbroken / "run.json").read_text())["versions"][0]["jax"] == jax.__version__
+
+
+def test_a_killed_or_stopped_run_ends_bit_for_bit_as_an_unbroken_one(config, unbroken, tmp_path):
+    folder, log = tmp_path / "run", tmp_path / "log"
+    for step, kind, status in ((20, signal.SIGKILL, -9), (50, signal.SIGTERM, 143)):
+        process = support.start(
+            "nmp_jax.train", f"--config={config}", f"--workdir={folder}", log=log
+        )
+        support.wait_until(
+            lambda step=step: any((folder / "checkpoints").glob(f"{step}*")), process
+        )
+        process.send_signal(kind)
+        assert process.wait() == status, log.read_text()
+    assert "resuming from step" in log.read_text()
+    assert "Traceback" not in log.read_text()
+    assert train(config, workdir=folder) == metrics_of(unbroken)
+    np.testing.assert_equal(last_state(folder), last_state(unbroken))
+    logged = support.read_events(folder / "tensorboard").Scalars("valid/loss")
+    assert [event.step for event in logged] == list(range(3, 121, 3))
+
+
+def test_raising_the_epochs_goes_on_from_the_saved_config(config, unbroken, tmp_path):
+    train(config, workdir=tmp_path, overrides=["train.epochs=7"])
+    train(tmp_path / "config.yaml", workdir=tmp_path, overrides=["train.epochs=40"])
+    np.testing.assert_equal(last_state(tmp_path), last_state(unbroken))
+
+
+def test_a_finished_run_is_left_as_it_is_even_if_its_data_has_moved(
+    config, copied, chords, tmp_path
+):
+    before = contents(copied / "checkpoints"), contents(copied / "tensorboard")
+    assert train(config, shutil.copytree(chords, tmp_path / "moved"), copied) == metrics_of(copied)
+    assert (contents(copied / "checkpoints"), contents(copied / "tensorboard")) == before
+
+
+def test_another_config_data_or_process_is_refused_and_changes_nothing(config, copied, tmp_path):
+    before = contents(copied)
+    for change in ("train.seed=1", "train.epochs=39", "model.cell=gru"):
+        with pytest.raises(UserError, match=f"begun with {change.split('=')[0]}="):
+            train(config, workdir=copied, overrides=[change])
+    with pytest.raises(UserError, match="files or the split"):
+        train(config, support.write_corpus(tmp_path / "other", seed=1), copied)
+    with filelock.FileLock(copied / ".lock"), pytest.raises(UserError, match="going on"):
+        train(config, workdir=copied)
+    assert contents(copied) == before
+
+
+def test_a_users_own_files_are_not_overwritten(config, tmp_path):
+    own = shutil.copy(config, tmp_path / "config.yaml")
+    with pytest.raises(UserError, match="would be overwritten"):
+        train(own, workdir=tmp_path)
+
+
+def test_own_code_trains_and_may_not_change(chords, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    module = shutil.copy(support.ROOT / "tests" / "own_code.py", tmp_path / "my_linear.py")
+    settings = {key: value for key, value in TINY.items() if not key.startswith("model.")}
+    config = support.write_config(
+        tmp_path / "own.yaml", settings | {"model.name": "my_linear:Linear"}
+    )
+    assert train(config, chords, tmp_path / "run")["run"]["parameters"] == 148 * 147
+    module.write_text(module.read_text().replace("* self.scale", "/ self.scale"))
+    with pytest.raises(UserError, match="my_linear has changed"):
+        train(config, chords, tmp_path / "run", ["train.epochs=5"])
+
+
+def test_early_stopping_waits_its_patience(config, tmp_path):
+    run = train(
+        config, workdir=tmp_path, overrides=["train.patience=2", "train.learning_rate=0.5"]
+    )["run"]
+    assert run["steps"] == run["best_step"] + 2 * STEPS_PER_EPOCH < run["planned_steps"]
+
+
+def test_divergence_stops_and_keeps_a_finite_checkpoint(config, tmp_path):
+    with pytest.raises(UserError, match=r"no longer finite.*lower train\.learning_rate"):
+        train(config, workdir=tmp_path, overrides=["train.learning_rate=1e30"])
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(last_state(tmp_path)["params"]))
+    assert not (tmp_path / "metrics.json").exists()
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(config, copied, unbroken):
+    (copied / "metrics.json").unlink()
+    for path in (copied / "checkpoints" / "120").rglob("d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(UserError, match="120 is damaged"):
+        train(config, workdir=copied)
+    shutil.rmtree(copied / "checkpoints" / "120")
+    assert train(config, workdir=copied) == metrics_of(unbroken)
+
+
+def test_two_hosts_train_as_one_and_their_checkpoint_goes_on_alone(config, unbroken, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = [f"--config={config}", "--set=train.epochs=3", f"--coordinator={address}", "--hosts=2"]
+    hosts = [
+        support.start(
+            "nmp_jax.train",
+            *flags,
+            f"--host_index={index}",
+            f"--workdir={tmp_path / str(index)}",
+            log=tmp_path / "log",
+            env={"JAX_PLATFORMS": "cpu"},
+        )
+        for index in range(2)
+    ]
+    try:
+        assert [host.wait(600) for host in hosts] == [0, 0], (tmp_path / "log").read_text()
+    finally:
+        for host in hosts:
+            host.kill()
+    assert "on 4 × cpu" in (tmp_path / "log").read_text()
+    assert not (tmp_path / "1").exists()
+    train(config, workdir=tmp_path / "0")
+    jax.tree.map(
+        lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-3),
+        last_state(tmp_path / "0")["params"],
+        last_state(unbroken)["params"],
+    )
+
+
+def test_evaluate_prints_what_training_stored(unbroken, chords):
+    done = support.command("nmp_jax.evaluate", f"--model={unbroken}", f"--data={chords}", "--json")
+    assert json.loads(done.stdout) == metrics_of(unbroken)["test"]
+    assert "0 of 3 pieces are works that the model was trained" in done.stderr
+    assert "test/0.mid, test/1.mid, test/2.mid" in done.stderr
+
+
+def test_evaluate_leaves_out_known_works_where_no_split_is_given(unbroken, chords, tmp_path):
+    for part in ("train", "valid", "test"):
+        shutil.copy(chords / part / "1.mid", tmp_path / f"was_{part}.mid")
+    scores = evaluate(unbroken / "model.npz", tmp_path)
+    assert {each["windows"] for each in scores.values()} == {44 - 5}
+    (tmp_path / "was_test.mid").unlink()
+    with pytest.raises(UserError, match="2 of 2 pieces"):
+        evaluate(unbroken, tmp_path)
+
+
+def test_evaluate_refuses_what_would_give_wrong_scores(copied, chords):
+    with pytest.raises(UserError, match=r"trained with data\.keys=49"):
+        evaluate(copied, chords, overrides=["data.keys=64"])
+    with pytest.raises(UserError, match='did you mean "hold"'):
+        evaluate("hlod", chords)
+    (copied / "model.npz").write_bytes((copied / "model.npz").read_bytes()[:5000])
+    with pytest.raises(UserError, match="damaged"):
+        load_model(copied)
