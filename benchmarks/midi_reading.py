@@ -1,7 +1,7 @@
 """Reading MIDI files with `read_midi` and with miditoolkit, on one core.
 
 Example:
-  python -m benchmarks.midi_reading [FOLDER]...
+  python -m benchmarks.midi_reading FOLDER...
 """
 
 import contextlib
@@ -10,28 +10,27 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import miditoolkit
 import numpy as np
 
+from benchmarks.table import as_table
+from benchmarks.timing import Row
 from data_pipeline import read_midi
 from data_pipeline.listing import midi_names
 
 
-def rows(
-    folder: Path | None = None, *, most_files: int = 100, repeats: int = 3
-) -> list[dict[str, Any]]:
+def time_reading(folder: Path | None = None, most_files: int = 100, repeats: int = 3) -> Row:
     """Milliseconds a file, over an even sample of `folder` or else over generated files."""
     if folder is not None:
         names = midi_names(folder)
         sample = names[:: max(1, -(-len(names) // most_files))]
-        return [_compare(f"midi_reading_{folder.name}", [folder / n for n in sample], repeats)]
+        return _compare(f"a file of {folder.name}", [folder / name for name in sample], repeats)
     with tempfile.TemporaryDirectory() as scratch:
-        return [_compare("midi_reading", _generate(Path(scratch)), repeats)]
+        return _compare("a MIDI file of 2,000 notes", _generate(Path(scratch)), repeats)
 
 
-def _compare(name: str, paths: Sequence[Path], repeats: int) -> dict[str, Any]:
+def _compare(name: str, paths: Sequence[Path], repeats: int) -> Row:
     times = []
     for path in paths:
         with contextlib.suppress(OSError, ValueError, EOFError):  # the peer refuses damaged files
@@ -40,13 +39,7 @@ def _compare(name: str, paths: Sequence[Path], repeats: int) -> dict[str, Any]:
     if not times:
         raise ValueError(f"{name}: there is no file that miditoolkit reads")
     ours_ms, peer_ms = np.mean(times, axis=0).tolist()
-    return {
-        "name": name,
-        "device": "cpu",
-        "ours_ms": ours_ms,
-        "peer": "miditoolkit",
-        "peer_ms": peer_ms,
-    }
+    return Row(name, "cpu", ours_ms, {"miditoolkit": peer_ms})
 
 
 def _best_ms(read: Callable[[Path], object], path: Path, repeats: int) -> float:
@@ -79,7 +72,7 @@ def _generate(folder: Path, files: int = 10, notes: int = 2_000) -> list[Path]:
     return paths
 
 
+ROWS = {"midi_reading": time_reading}
+
 if __name__ == "__main__":
-    for row in [row for folder in sys.argv[1:] for row in rows(Path(folder))] or rows():
-        ours, peer = row["ours_ms"], row["peer_ms"]
-        print(f"{row['name']}: {ours:.3f} ms, miditoolkit {peer:.2f} ms, {peer / ours:.1f}×")
+    print(as_table({name: time_reading(Path(name)) for name in sys.argv[1:]}))

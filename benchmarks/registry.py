@@ -38,6 +38,9 @@ class Group:
 
 GROUPS = [
     Group("benchmarks.layers", also_tuned=("thesis_layer", "stylenet_layer")),
+    Group("benchmarks.steps", also_tuned=("thesis_step",)),
+    Group("benchmarks.sweeps"),
+    Group("benchmarks.midi_reading"),
 ]
 
 TUNED_SUFFIX = "_tuned_allocator"
