@@ -57,11 +57,12 @@ class Shaping:
         """
         if self.raw:
             return predicted
+        parts = np.zeros(len(given), int) if parts is None else parts
         if self.replace:
             given = slow = np.full(len(given), predicted.mean())
         else:
             slow = np.empty(len(given))
-            for own in groups(np.zeros(len(given), int) if parts is None else parts):
+            for own in groups(parts):
                 slow[own] = _slow_contour(seconds[own], given[own])
         kept = slow + max(1 - self.amount, 0) * (given - slow)
         if self.level is not None:
@@ -69,11 +70,12 @@ class Shaping:
 
         deviation = predicted - predicted.mean()
         deviation *= spread / max(deviation.std(), spread / MOST_GAIN)
-        # The model's own swells fill only the range that the input's markings leave unused, so a
-        # flat score gets them all, and a written piano is never swelled into a forte.
+        # The model's slow parts fill only the range that the input's leave unused. A flat score
+        # gets them all, but a written piano is not swelled, nor a louder hand made louder still.
+        balance, given_balance = _balance(deviation, parts), _balance(slow, parts)
         swells = _moving_mean(seconds, deviation)
-        unused = math.sqrt(max(1 - _variance_within(slow, parts) / (swells.var() + 1e-9), 0))
-        added = self.amount * (deviation - (1 - unused) * swells) * np.minimum(kept / SOFT, 1)
+        deviation -= _surplus(balance, given_balance) + _surplus(swells, slow - given_balance)
+        added = self.amount * deviation * np.minimum(kept / SOFT, 1)
         return np.minimum(kept, 127 - added.std()) + added  # with headroom for a fortissimo
 
 
@@ -103,6 +105,11 @@ def _moving_mean(seconds: Float[np.ndarray, "N"], values: Velocities) -> Velocit
     return (sums[high] - sums[low]) / (high - low)
 
 
-def _variance_within(values: Velocities, parts: Int[np.ndarray, "N"] | None) -> float:
-    each = [values] if parts is None else [values[own] for own in groups(parts)]
-    return sum(part.var() * len(part) for part in each) / len(values)
+def _balance(values: Velocities, parts: Int[np.ndarray, "N"]) -> Velocities:
+    """How far the mean of each note's part is from the mean of all."""
+    return np.bincount(parts, values)[parts] / np.bincount(parts)[parts] - values.mean()
+
+
+def _surplus(wanted: Velocities, present: Velocities) -> Velocities:
+    """What to take from `wanted`, so that with `present` it varies no more than it did alone."""
+    return wanted * (1 - math.sqrt(max(1 - present.var() / (wanted.var() + 1e-9), 0)))
