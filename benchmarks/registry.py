@@ -41,6 +41,7 @@ GROUPS = [
     Group("benchmarks.steps", also_tuned=("thesis_step",)),
     Group("benchmarks.sweeps"),
     Group("benchmarks.midi_reading"),
+    Group("benchmarks.stylenet_step"),
 ]
 
 TUNED_SUFFIX = "_tuned_allocator"
