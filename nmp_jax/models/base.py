@@ -12,7 +12,9 @@ from jaxtyping import Array, Float, Int, Key, Shaped, UInt32
 
 from data_pipeline import UserError
 from nmp_jax.config.schema import ScanConfig
+from nmp_jax.models.dense_product import cpu_dot_general
 from nmp_jax.scan import product_dtype
+from nmp_jax.scan.target import current_target
 
 State = Any  # a pytree of fixed shape, whose arrays have the batch as their first axis
 
@@ -83,6 +85,7 @@ def dense(scan: ScanConfig, units: int, name: str, bias: float = 0.0) -> nn.Dens
         units,
         dtype=product_dtype(scan.precision),
         precision="highest" if scan.precision == "float32" else None,
+        dot_general=cpu_dot_general if current_target().platform == "cpu" else None,
         kernel_init=nn.initializers.glorot_uniform(),
         bias_init=nn.initializers.constant(bias),
         name=name,

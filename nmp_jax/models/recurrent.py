@@ -1,10 +1,15 @@
 """The thesis's recurrent networks (Grasso 2020): each step reads a whole flattened window."""
 
+import functools
+
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nmp_jax.models.base import Dropout, GapModel, State, slide
+from nmp_jax.models.window_product import pays, window_product
 from nmp_jax.scan import LSTM, Cell, Recurrent
+from nmp_jax.scan.target import current_target
 
 
 class RecurrentModel(GapModel):
@@ -24,7 +29,12 @@ class RecurrentModel(GapModel):
         layer = Recurrent(
             self.cell, self.units, self.scan.implementation, self.scan.precision, name="recurrent"
         )
-        hidden, memory = layer(windows.reshape(*steps.shape[:2], -1), state[1])
+        project = None
+        if current_target().platform == "cpu" and pays(self.window, steps[..., 0].size):
+            project = functools.partial(
+                window_product, jnp.concatenate([state[0].swapaxes(0, 1), steps])
+            )
+        hidden, memory = layer(windows.reshape(*steps.shape[:2], -1), state[1], project=project)
         narrow = self.dense(self.bottleneck, "bottleneck")(dropout(hidden, "hidden"))
         logits = self.dense(self.window * self.keys, "output", self.output_bias)(narrow)
         return (history, memory), logits.reshape(windows.shape)

@@ -95,8 +95,9 @@ def _check_layer(cell: Cell, weights: Weights, inputs: Array) -> None:
         raise ValueError(f"inputs must be [steps, batch, features], not {inputs.shape}")
     features, units = inputs.shape[-1], len(weights.recurrent)
     width = cell.gates * units
+    projected = weights.input is None and features == width
     expected = (
-        (features, width),
+        None if projected else (features, width),
         (units, width),
         (width,),
         (width,) if cell.recurrent_bias else None,

@@ -90,10 +90,10 @@ def _forward(
     biases = jnp.pad(weights.bias, (0, len(loops.wiring.apart) * len(weights.recurrent)))
     if weights.recurrent_bias is not None:
         biases += loops.wiring.to_terms(weights.recurrent_bias)
-    weights = weights._replace(
-        input=weights.input.astype(inputs.dtype), recurrent=weights.recurrent.astype(inputs.dtype)
-    )
-    drive = product("tbi,ig->tbg", inputs, weights.input, inputs.dtype)
+    weights = jax.tree.map(lambda x: x.astype(inputs.dtype), weights)
+    drive = inputs
+    if weights.input is not None:
+        drive = product("tbi,ig->tbg", inputs, weights.input, inputs.dtype)
     outputs, final, saved = loops.forward(drive, weights.recurrent, biases, state, schedule, save)
     return (outputs, final), (weights, inputs, state[0], schedule, reverse, outputs, saved)
 
@@ -108,22 +108,24 @@ def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> 
         reverse, jnp.concatenate([outputs[1:], first]), jnp.concatenate([first, outputs[:-1]])
     )
     d_biases = d_terms.sum((0, 1), dtype=jnp.float32)
-    d_drive = d_terms[..., :width]
+    d_inputs, d_matrix = d_terms[..., :width], None
+    if weights.input is not None:
+        d_matrix = matrix_gradient(inputs, d_inputs, loops.on_cpu)
+        # The compiler drops this product where nothing needs the inputs' gradient.
+        d_inputs = product("tbg,ig->tbi", d_inputs, weights.input, inputs.dtype)
     d_weights = Weights(
-        input=_matrix_gradient(inputs, d_drive, loops.on_cpu),
-        recurrent=wiring.to_gates(_matrix_gradient(previous, d_terms, loops.on_cpu)),
+        input=d_matrix,
+        recurrent=wiring.to_gates(matrix_gradient(previous, d_terms, loops.on_cpu)),
         bias=d_biases[:width],
         recurrent_bias=wiring.to_gates(d_biases) if wiring.cell.recurrent_bias else None,
     )
-    # The compiler drops this product where nothing needs the inputs' gradient.
-    d_inputs = product("tbg,ig->tbi", d_drive, weights.input, inputs.dtype)
     return d_weights, d_inputs, d_state, None, None
 
 
 hoisted_scan.defvjp(_forward, _backward)
 
 
-def _matrix_gradient(
+def matrix_gradient(
     x: Float[Array, "T B rows"], d_product: Float[Array, "T B columns"], on_cpu: bool
 ) -> Float[Array, "rows columns"]:
     x, d_product = (y.reshape(-1, y.shape[-1]) for y in (x, d_product))

@@ -1,5 +1,7 @@
 """The scan as a Flax layer."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -23,9 +25,13 @@ class Recurrent(nn.Module):
         state: State | None = None,
         lengths: Int[Array, " B"] | None = None,
         reverse: bool | Bool[Array, ""] = False,
+        project: Callable[[Float[Array, "I gates*H"]], Float[Array, "T B gates*H"]] | None = None,
     ) -> tuple[Float[Array, "T B H"], State]:
+        """`project(matrix)`, if given, is a quicker way to compute `inputs @ matrix`."""
         makers = initializers(self.cell, inputs.shape[-1], self.units)
         weights = Weights(**{name: self.param(name, make) for name, make in makers.items()})
+        if project and weights.input is not None:
+            weights, inputs = weights._replace(input=None), project(weights.input)
         return scan(
             self.cell,
             weights,

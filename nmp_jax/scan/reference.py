@@ -18,8 +18,8 @@ def reference_scan(
 ) -> tuple[Float[Array, "T B H"], State]:
     steps = len(inputs)
 
-    def gates(x: Array, matrix: Array, bias: Array | None) -> tuple[Array, ...]:
-        product = jnp.dot(x.astype(jnp.float32), matrix, precision="highest")
+    def gates(x: Array, matrix: Array | None, bias: Array | None) -> tuple[Array, ...]:
+        product = x if matrix is None else jnp.dot(x, matrix, precision="highest")
         product = product if bias is None else product + bias[None]
         return tuple(jnp.split(product, cell.gates, axis=-1))
 

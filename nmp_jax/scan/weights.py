@@ -11,9 +11,12 @@ from nmp_jax.scan.cells import Cell
 
 
 class Weights(NamedTuple):
-    """Gate g owns columns g·H to (g+1)·H of each array."""
+    """Gate g owns columns g·H to (g+1)·H of each array.
 
-    input: Float[Array, "I gates*H"]
+    With no `input` matrix, the inputs are taken to be the input product already.
+    """
+
+    input: Float[Array, "I gates*H"] | None
     recurrent: Float[Array, "H gates*H"]
     bias: Float[Array, " gates*H"]
     recurrent_bias: Float[Array, " gates*H"] | None = None

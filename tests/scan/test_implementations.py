@@ -57,6 +57,14 @@ def test_awkward_sizes_and_lengths(way, name, steps, lengths, units, reverse):
     np.testing.assert_array_equal(result["final"][0][lengths == 0], case.state[0][lengths == 0])
 
 
+def test_inputs_that_are_already_projected(way):
+    case = random_case(GRU, steps=3, batch=2, units=20, features=60)
+    identity = case._replace(weights=case.weights._replace(input=np.eye(60, dtype=np.float32)))
+    projected = case._replace(weights=case.weights._replace(input=None))
+    result = assert_matches_reference(way, functools.partial(values_and_gradients, GRU), projected)
+    assert_close(result["final"], scan(GRU, *identity[:3], **REFERENCE)[1], way.tolerance)
+
+
 def test_inference_in_chunks_equals_one_pass(way):
     case = random_case(LSTM, steps=6, batch=2, units=24)
     layer = functools.partial(scan, LSTM, case.weights)

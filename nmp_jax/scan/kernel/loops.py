@@ -44,6 +44,7 @@ def kernel_scan(
         return jnp.pad(x, [(0, more_batch), (0, more_units)])
 
     weights = jax.tree.map(pad_gates, weights)
+    inputs = pad_gates(inputs) if weights.input is None else inputs
     unit_lengths = jnp.full((batch, units), steps if lengths is None else lengths[:, None], "int32")
     outputs, final = hoisted_scan(
         KernelLoops(wiring, units, interpret),

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-FACTORS = 64  # each is at most 2, so this many fit in a float32
-
 
 @jax.custom_vjp
 def cross_entropy(
