@@ -51,7 +51,7 @@ def thesis_step(trials: int, trials_on_cpu: int) -> Row:
         else {"PyTorch": False}
     )
     for name, half in peers.items():
-        peer = torch_trainer.Trainer(*runs, half=half)
+        peer = torch_trainer.Trainer(runs, half)
         contenders[name] = Contender(
             functools.partial(_repeat, peer.step, steps * trials), peer.wait
         )

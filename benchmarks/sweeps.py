@@ -40,7 +40,7 @@ def end_to_end() -> Row:
         runs = [torch_trainer.Runs(corpus.part(split)) for split in ("train", "valid")]
 
         def peer(at_once: int, half: bool) -> float:
-            trainers = [torch_trainer.Trainer(*runs, half=half) for _ in range(at_once)]
+            trainers = [torch_trainer.Trainer(runs, half) for _ in range(at_once)]
             seconds = []
             for _ in range(2):
                 start = time.perf_counter()

@@ -5,6 +5,7 @@ Its runs are cut beforehand and stay on the device, and it is spared the transpo
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,9 +38,9 @@ class Runs:
 class Trainer:
     """On a GPU the step and the validation are CUDA graphs, which `restart` leaves valid."""
 
-    def __init__(self, training: Runs, validation: Runs, half: bool = False) -> None:
+    def __init__(self, parts: Sequence[Runs], half: bool) -> None:
         device = torch_device()
-        self._training, self._validation, self._half = training, validation, half
+        (self._training, self._validation), self._half = parts, half
         self._lstm = torch.nn.LSTM(WINDOW * KEYS, 128, device=device)
         self._head = torch.nn.Sequential(
             torch.nn.Linear(128, 64), torch.nn.Linear(64, WINDOW * KEYS)
@@ -48,7 +49,7 @@ class Trainer:
         self._adam = torch.optim.Adam(
             self._all.parameters(), eps=1e-7, fused=True, capturable=device == "cuda"
         )
-        self._rows = torch.arange(BATCH, device=device) % len(training)
+        self._rows = torch.arange(BATCH, device=device) % len(self._training)
         self._epoch: list[torch.Tensor] = []
         self._valid_loss = torch.zeros((), device=device)
         self._update, self._validate = (
@@ -69,8 +70,9 @@ class Trainer:
         self._update.start()
 
     def restart(self) -> None:
-        for layer in (self._lstm, *self._head):
-            layer.reset_parameters()  # type: ignore[operator]
+        layers: list[Any] = [self._lstm, *self._head]
+        for layer in layers:
+            layer.reset_parameters()
         for state in self._adam.state.values():
             for tensor in state.values():
                 tensor.zero_()

@@ -54,7 +54,7 @@ class Cache:
         header = json.dumps([layout, record.facts]).encode()
         body = b"".join([header, b"\n", *(array.tobytes() for array in record.arrays.values())])
         try:
-            with atomic_write(self._path(key)) as file:
+            with atomic_write(self._path(key), durable=False) as file:
                 file.write(_checksum(key, body) + body)
         except OSError as error:
             self._writable = False

@@ -1,12 +1,13 @@
 """The shell that every command shares: its own flags, logs on standard error, one-line errors."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable
 
 from absl import flags
 
-from data_pipeline.errors import UserError, nearest
+from data_pipeline.errors import UserError, nearest, up_to_address
 
 INTERRUPTED = 130  # what shells report for Ctrl-C
 
@@ -15,6 +16,8 @@ def run_command(
     action: Callable[[flags.FlagValues], None], own: flags.FlagValues, usage: str
 ) -> None:
     """Parses the command line into `own` and calls `action`. `--help` prints `usage` and flags."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks loses no results
+        sys.stdout.reconfigure(errors="backslashreplace")
     if {"--help", "-h"} & set(sys.argv[1:]):
         print(f"{usage.strip()}\n\nFlags:")
         for name in own:
@@ -37,11 +40,11 @@ def _parse(own: flags.FlagValues) -> None:
         _, *stray = own(sys.argv)
     except flags.UnrecognizedFlagError as error:
         hint = nearest(f"--{error.flagname}", [f"--{name}" for name in own])
-        raise UserError(f"unknown flag --{error.flagname}; {hint}") from None
+        raise UserError(f"unknown flag --{up_to_address(error.flagname)}; {hint}") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}; see --help") from None
     if stray:
-        raise UserError(f'unexpected argument "{stray[0]}"; see --help')
+        raise UserError(f'unexpected argument "{up_to_address(stray[0])}"; see --help')
 
 
 def _log_to_standard_error() -> None:

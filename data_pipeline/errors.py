@@ -22,3 +22,9 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name.lower(), names, n=1):
         return f'did you mean "{close[0]}"?'
     return f"choose from {', '.join(names)}"
+
+
+def up_to_address(text: str) -> str:
+    """What a user typed, safe to quote: the rest of a URL may hold a password."""
+    start, scheme_end, _ = text.partition("://")
+    return f"{start}://…" if scheme_end else text

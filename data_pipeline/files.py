@@ -16,13 +16,19 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Opens a hidden file that takes the place of `path` once it is whole."""
+def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Opens a hidden file that takes the place of `path` once it is whole.
+
+    A `durable` one is on the disk by then, so that it also survives a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

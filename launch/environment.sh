@@ -1,7 +1,7 @@
 # Sourced by the other scripts: makes a virtual environment with pinned packages, once.
 # $PYTHON chooses the interpreter and $VENV the folder.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-VENV=${VENV:-.venv}
+VENV=${VENV:-$PWD/.venv}
 
 use_environment() {
   local requirements=$1 stamp="$VENV/installed-$1"

@@ -13,7 +13,9 @@
 #SBATCH --open-mode=append
 set -u
 
-if [ -n "${NMP_JAX_STORAGE:-}" ]; then
+if [[ $* == *--shard* ]]; then
+  share="--set=sweep.workers=1" # one shard, run again by hand
+elif [[ -n ${NMP_JAX_STORAGE:-} || $* == *--storage* ]]; then
   share="--set=sweep.workers=$SLURM_ARRAY_TASK_COUNT"
 else
   index=$(((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN) / ${SLURM_ARRAY_TASK_STEP:-1}))

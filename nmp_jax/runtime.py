@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+from collections.abc import Iterator
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import cache_folder
@@ -50,3 +52,34 @@ def join_hosts(coordinator: str | None, hosts: int | None, index: int | None) ->
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator if on_loopback else None,
     )
+
+
+@contextlib.contextmanager
+def on_every_host() -> Iterator[None]:
+    """If what is inside fails on one host, it fails on all, and none is left waiting."""
+    if "jax" not in sys.modules or not sys.modules["jax"].distributed.is_initialized():
+        yield
+        return
+    from jax.experimental.multihost_utils import process_allgather
+
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        failures = process_allgather(failed)
+    if failures.any():
+        raise UserError(f"host {failures.argmax()} cannot start the run; its log says why")
+
+
+@contextlib.contextmanager
+def explaining_memory(mend: str) -> Iterator[None]:
+    """Turns a device's running out of memory into one line."""
+    import jax
+
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(f"the device is out of memory; {mend}") from error

@@ -1,6 +1,6 @@
 """Searches hyperparameters, many trials at once. Run the same command again to resume.
 
-Start it several times with one --workdir, and the workers share the trials.
+Start it several times with one --workdir, each on its own devices, and they share the trials.
 
 Example:
   python -m nmp_jax.sweep --config=sweep_quickstart --set sweep.trials=32
@@ -57,7 +57,9 @@ def sweep(
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
     from nmp_jax.search.run import Shard, run_sweep
 
-    return run_sweep(resolved, folder, storage, Shard(*shard))
+    mend = "lower sweep.slots, or give each worker its own GPUs with CUDA_VISIBLE_DEVICES"
+    with runtime.explaining_memory(mend):
+        return run_sweep(resolved, folder, storage, Shard(*shard))
 
 
 def _main(given: flags.FlagValues) -> None:

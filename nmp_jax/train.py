@@ -36,14 +36,16 @@ def train(
     """
     resolved = resolve(config, data, overrides)
     folder = WorkFolder(Path(workdir or default_workdir(config, resolved)).expanduser())
-    folder.check(flatten(resolved))
-    corpus = load_data(resolved)
+    with runtime.on_every_host():
+        folder.check(flatten(resolved))
+        corpus = load_data(resolved)
 
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
     from nmp_jax.reporting.plots import training_pictures
     from nmp_jax.training.run import run
 
-    return run(resolved, corpus, folder, training_pictures)
+    with runtime.explaining_memory("lower train.batch_size, or stop other programs that use it"):
+        return run(resolved, corpus, folder, training_pictures)
 
 
 def _main(given: flags.FlagValues) -> None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from data_pipeline.errors import UserError, nearest
+from data_pipeline.errors import UserError, nearest, up_to_address
 from nmp_jax.config.schema import MODELS, Config
 
 MAX_FILE_BYTES = 1 << 20
@@ -71,7 +71,9 @@ def parse_overrides(overrides: Overrides) -> Settings:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not text.strip():
-            raise ConfigError(f'--set "{override}" needs a key and a value, as in train.epochs=10')
+            raise ConfigError(
+                f'--set "{up_to_address(override)}" needs a key and a value, as in train.epochs=10'
+            )
         settings |= flatten({key.strip(): _parse_yaml(os.fsencode(text), f"--set {key}")})
     return settings
 

@@ -1,6 +1,7 @@
 """A sweep's config: a run's config, and a `sweep` section that says what to vary and how."""
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ from nmp_jax.config.schema import Config, Count, Positive, Real, Section, Whole
 
 MOST_TRIALS = 100_000
 USUAL_TRIALS = 32
+MOST_CHECKED = 5_000  # combinations, before any work
 # These are arrays in a trial's state, or are only read on the host, so they share one program.
 HYPER_KEYS = (
     "train.seed",
@@ -89,9 +91,17 @@ class SweepConfig:
         return self.search.sampler != "grid" if self.search.prune is None else self.search.prune
 
     @property
+    def target_keys(self) -> list[str]:
+        """The varied keys whose values have scores that cannot be compared."""
+        apart = {*self.base.target, "train.validate_windows"}
+        if self.base.task == "dynamics" and self.search.objective == "loss":
+            apart.add("model.name")  # each of these models has a loss of its own
+        return [key for key in self.space if key in apart]
+
+    @property
     def variant_keys(self) -> list[str]:
         """Trials that differ in these are never ranked against each other."""
-        return [key for key in self.space if key in self.search.group_by or key in self.base.target]
+        return [key for key in self.space if key in (*self.search.group_by, *self.target_keys)]
 
     def settings(self) -> Settings:
         search = self.search.model_dump(mode="json") | {"trials": self.trials}
@@ -124,7 +134,7 @@ def load_sweep(
         )
     first, *others = _probes(space)
     base = with_absolute_source(validate(settings | first))
-    for point in others:
+    for point in _corners(space) or others:
         validate(settings | point)
     if search.sampler == "grid":
         search = search.model_copy(update={"trials": _grid_size(space, search.trials)})
@@ -176,13 +186,25 @@ def _dimension(key: str, values: Any) -> Range | tuple[Any, ...]:
     return bounds
 
 
-def _probes(space: Space) -> list[Point]:
-    values = {
+def _extremes(space: Space) -> dict[str, tuple[Any, ...]]:
+    return {
         key: (kind.low, kind.high) if isinstance(kind, Range) else kind
         for key, kind in space.items()
     }
+
+
+def _probes(space: Space) -> list[Point]:
+    values = _extremes(space)
     first = {key: each[0] for key, each in values.items()}
     return [first, *(first | {key: value} for key, each in values.items() for value in each[1:])]
+
+
+def _corners(space: Space) -> list[Point]:
+    """Every combination of choices and bounds, or none if there are too many."""
+    values = _extremes(space).values()
+    if math.prod(map(len, values)) > MOST_CHECKED:
+        return []
+    return [dict(zip(space, point, strict=True)) for point in itertools.product(*values)]
 
 
 def _size(space: Space, keys: list[str], needed_by: str) -> int:

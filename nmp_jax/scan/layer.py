@@ -30,8 +30,8 @@ class Recurrent(nn.Module):
         """`project(matrix)`, if given, is a quicker way to compute `inputs @ matrix`."""
         makers = initializers(self.cell, inputs.shape[-1], self.units)
         weights = Weights(**{name: self.param(name, make) for name, make in makers.items()})
-        if project and weights.input is not None:
-            weights, inputs = weights._replace(input=None), project(weights.input)
+        if project and (matrix := weights.input) is not None:
+            weights, inputs = weights._replace(input=None), project(matrix)
         return scan(
             self.cell,
             weights,

@@ -14,19 +14,24 @@ from nmp_jax.training.population import Population
 ACCELERATOR_SLOTS = 256  # for each device; far fewer already fill it
 MEMORY_SHARE = 0.8
 SHRINK = 0.8  # more than in proportion, since part of the memory is not for the trials
-TPE_ROUNDS = 4  # TPE learns only from trials that have ended, so it needs several rounds
+ROUNDS = 4  # pruning and TPE gain only if there are later trials to give a freed slot to
 
 
-def fitted_population(sweep: SweepConfig, problem: Problem, trials: int) -> Population:
-    """A population for a group of `trials`. It compiles again only if the first is too big."""
+def fitted_population(
+    sweep: SweepConfig, problem: Problem, trials: int, begun: int = 1
+) -> Population:
+    """A population for a group of `trials`, with room if it can for those that have `begun`.
+
+    It compiles again only if its first choice is too big.
+    """
     seeds = sweep.search.seeds
-    seats = _useful_seats(sweep, trials)
+    seats = _useful_seats(sweep, max(1, trials), begun)
     while True:
         layout = Layout.for_trials(seats * seeds)
         devices = len(layout.devices)
         population = Population(problem, layout, math.ceil(seats * seeds / devices) * devices)
-        needed, limit = _bytes_needed(population, _limit(sweep, layout)), _limit(sweep, layout)
-        if needed <= limit:
+        limit = _limit(sweep, layout)
+        if (needed := _bytes_needed(population, limit)) <= limit:
             return population
         if seats == 1:
             raise UserError(
@@ -36,17 +41,16 @@ def fitted_population(sweep: SweepConfig, problem: Problem, trials: int) -> Popu
         seats = max(1, min(seats - 1, int(SHRINK * seats * limit / needed)))
 
 
-def _useful_seats(sweep: SweepConfig, trials: int) -> int:
+def _useful_seats(sweep: SweepConfig, trials: int, begun: int) -> int:
     search, devices = sweep.search, jax.local_device_count()
     if search.slots:
         return max(1, min(search.slots // search.seeds, trials))
-    if jax.default_backend() == "cpu":
-        most = devices // math.gcd(devices, search.seeds)  # each core gets the same number
-    else:
-        most = max(1, ACCELERATOR_SLOTS * devices // search.seeds)
-    share = math.ceil(trials / search.workers / (TPE_ROUNDS if search.sampler == "tpe" else 1))
+    even = devices // math.gcd(devices, search.seeds)  # the fewest that load every device alike
+    on_cpu = jax.default_backend() == "cpu"
+    most = even if on_cpu else max(1, ACCELERATOR_SLOTS * devices // search.seeds)
+    share = trials / search.workers / (ROUNDS if sweep.prunes or search.sampler == "tpe" else 1)
     # Rounds of equal size leave few slots idle in the last one.
-    return math.ceil(share / math.ceil(share / most))
+    return max(math.ceil(share / math.ceil(share / most)), min(even, trials), begun)
 
 
 def _limit(sweep: SweepConfig, layout: Layout) -> float:

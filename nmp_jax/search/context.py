@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import logging
+import math
 from pathlib import Path
 
 from data_pipeline import Corpus
@@ -15,6 +17,10 @@ from nmp_jax.tasks import Problem
 from nmp_jax.training.devices import Layout
 from nmp_jax.training.population import Population
 from nmp_jax.training.work_folder import WorkFolder
+
+MOST_BUILT = 64  # groups, to check them before any work
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -30,7 +36,15 @@ class Sweep:
     def prepare(cls, config: SweepConfig, folder: WorkFolder) -> "Sweep":
         """Reads the data and builds a model for each choice, so that mistakes show at the start."""
         sweep = cls(config, space := SearchSpace(config), folder)
-        for index, group in enumerate(dict.fromkeys(map(space.group_of, config.probes()))):
+        points = config.probes()
+        if space.group_count <= MOST_BUILT:
+            points += space.plan() or []
+        if space.group_count == math.inf:
+            logger.warning(
+                "a range in sweep.space changes the program, so each trial compiles its own; "
+                "list a few values instead"
+            )
+        for index, group in enumerate(dict.fromkeys(map(space.group_of, points))):
             probe = space.program_config(group)
             problem = sweep.problem(probe)
             Population(problem, Layout.for_trials(1))
@@ -45,7 +59,7 @@ class Sweep:
         return hashlib.sha256(" ".join(corpora).encode()).hexdigest()
 
     def corpus(self, config: Config) -> Corpus:
-        if (key := repr(config.target)) not in self._corpora:
+        if (key := repr((config.model.name, config.target))) not in self._corpora:
             self._corpora[key] = load_data(config)
         return self._corpora[key]
 

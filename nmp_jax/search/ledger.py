@@ -98,12 +98,16 @@ class Ledger:
             collections.deque
         )
         for number in range(shard.own, space.sweep.trials, shard.total):
-            self._waiting[self._plan and space.group_of(self._plan[number])].append(number)
-        self._sizes = {group: len(numbers) for group, numbers in self._waiting.items()}
+            self._waiting[space.group_of(self._plan[number]) if self._plan else None].append(number)
 
-    def size_of(self, group: Group) -> int:
-        """The most trials that this shard can have in the group."""
-        return self._sizes.get(group if self._plan else None, 1)
+    def unfinished(self, group: Group) -> int:
+        """About how many of this shard's trials in the group have yet to end."""
+        with self._storage.lock(self._mutex):
+            self._catch_up()
+        queue = self._waiting[group if self._plan else None]
+        waiting = sum(number not in self._taken for number in queue)
+        running = sum(self._space.group_of(trial.params) == group for trial in self._running())
+        return running + int(waiting / (1 if self._plan else self._space.group_count))
 
     def identities(self) -> Generator[str]:
         """The names to work under: the first free one, and then each dead worker's, in turn."""
@@ -169,10 +173,16 @@ class Ledger:
         return Ticket(number, point, self._storage.trials.create_new_trial(study_id, trial))
 
     def _catch_up(self) -> None:
-        for variant, study in enumerate(self._studies):
-            trials = study.get_trials(deepcopy=False)
-            self._taken.update(trial.user_attrs["trial"] for trial in trials[self._seen[variant] :])
-            self._seen[variant] = len(trials)
+        """Reads only the trials that are new, so a claim costs the same late in a sweep."""
+        trials = self._storage.trials
+        for variant, study_id in enumerate(self._study_ids):
+            with contextlib.suppress(KeyError):  # past the last one
+                while True:
+                    found = trials.get_trial_id_from_study_id_trial_number(
+                        study_id, self._seen[variant]
+                    )
+                    self._taken.add(trials.get_trial(found).user_attrs["trial"])
+                    self._seen[variant] += 1
 
     def _running(self) -> list[FrozenTrial]:
         return [

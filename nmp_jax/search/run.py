@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import resource
 from pathlib import Path
 from typing import Any
 
@@ -36,19 +35,10 @@ def run_sweep(
     config: SweepConfig, folder: WorkFolder, url: str | None, shard: Shard
 ) -> SweepResults:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    _allow_open_files()
     database = parse_url(url) if url else None
     sweep = Sweep.prepare(config, folder)
     with contextlib.ExitStack() as held:
-        store = (
-            "PostgreSQL"
-            if database
-            else "one file"
-            if shard.total == 1
-            else f"{shard.total} shards"
-        )
-        with folder.locked(wait=True):
-            sweep_id = folder.claim(config.settings(), sweep.data_fingerprint, sweep.code, store)
+        sweep_id = _claim(sweep, database, shard)
         storage: Storage = (
             held.enter_context(open_postgres(database, sweep_id))
             if database
@@ -70,6 +60,7 @@ def run_sweep(
 
         with deferring_signals() as stop, progress_bar(config.trials, len(read()), "trial") as bar:
             standings = Standings(sweep, storage, read, bar)
+            standings.check_store()
             standings.publish()
             worker = Worker(sweep, ledger, standings, stop)
             with contextlib.closing(ledger.identities()) as names:
@@ -81,6 +72,17 @@ def run_sweep(
     return SweepResults(
         standings.rows(), standings.leaderboard(), table, best if table and best.exists() else None
     )
+
+
+def _claim(sweep: Sweep, database: Any, shard: Shard) -> str:
+    store = "one file" if shard.total == 1 else f"{shard.total} shards"
+    if database:
+        with open_postgres(database, ""):  # a wrong address must not tie the folder to a database
+            store = "PostgreSQL"
+    with sweep.folder.locked(wait=True):
+        return sweep.folder.claim(
+            sweep.config.settings(), sweep.data_fingerprint, sweep.code, store
+        )
 
 
 def _conclude(sweep: Sweep, storage: Storage, standings: Standings) -> list[dict[str, Any]]:
@@ -96,12 +98,4 @@ def _conclude(sweep: Sweep, storage: Storage, standings: Standings) -> list[dict
             logger.warning("no trial with %s was completed, so it has no winner", values)
     with storage.lock("winners"):
         leaders = [standings.leaders[variant] for variant in sorted(standings.leaders)]
-        return winners.table_rows(sweep, winners.crown(sweep, leaders))
-
-
-def _allow_open_files() -> None:
-    """Each slot holds an event file open, and eight GPUs have more than the usual 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10_000 if hard == resource.RLIM_INFINITY else min(hard, 10_000)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        return winners.crown(sweep, leaders)

@@ -86,14 +86,6 @@ class Seat:
             return None
         return self._ended("pruned", values)
 
-    def flush(self) -> None:
-        for board in self._boards:
-            board.flush()
-
-    def close(self) -> None:
-        for board in self._boards:
-            board.close()
-
     def _ended(self, state: str, values: Sequence[float]) -> Result:
         for board, value in zip(self._boards, values, strict=False):
             board.scalars(self.step, {f"objective/{self._sweep.objective.name}": value})

@@ -1,6 +1,7 @@
 """Which point each trial gets, which variant it competes in, and which program runs it."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,12 @@ class SearchSpace:
             (key, point[key]) for key in self.sweep.space if key not in HYPER_KEYS + HOST_KEYS
         )
 
+    @property
+    def group_count(self) -> float:
+        """Infinite if a range changes the program, since then hardly two trials share one."""
+        dimensions = [self.sweep.space[key] for key, _ in self.group_of(self.sweep.probes()[0])]
+        return math.prod(math.inf if isinstance(each, Range) else len(each) for each in dimensions)
+
     def program_config(self, group: Group) -> Config:
         """What a group is compiled from. It draws dropout masks if any trial needs them."""
         config = self.sweep.at(self.sweep.probes()[0] | dict(group))
@@ -73,6 +80,7 @@ def _distribution(sweep: SweepConfig, key: str) -> distributions.BaseDistributio
     values = sweep.space[key]
     if not isinstance(values, Range):
         return distributions.CategoricalDistribution(values)
-    if isinstance(flatten(sweep.base)[key], int):
+    at_high = sweep.at(sweep.probes()[0] | {key: values.high})
+    if all(isinstance(flatten(config)[key], int) for config in (sweep.base, at_high)):
         return distributions.IntDistribution(int(values.low), int(values.high), values.log)
     return distributions.FloatDistribution(values.low, values.high, values.log)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from data_pipeline import UserError
 from data_pipeline.files import atomic_write
 from nmp_jax.reporting.exports import csv_bytes
 from nmp_jax.reporting.tables import text_table
@@ -28,6 +29,15 @@ class Standings:
         self._shown: dict[int, Record] = {}
         self.records: list[Record] = []
         self.leaders: dict[int, Record] = {}  # by variant
+
+    def check_store(self) -> None:
+        """Refuses a store that has lost the trials, rather than running them all again."""
+        listed = self._sweep.folder.path / "trials.csv"
+        if listed.exists() and listed.read_bytes().count(b"\n") > 1 and not self._read():
+            raise UserError(
+                f"{listed} lists trials that the store does not have; give the database, or "
+                "restore the store folder, that the sweep was begun with"
+            )
 
     def would_lead(self, record: Record) -> tuple[bool, Record | None]:
         """Whether the trial is the best of its variant, and which was until now."""

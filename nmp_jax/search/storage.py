@@ -120,11 +120,12 @@ def parse_url(text: str) -> Any:
     import sqlalchemy
 
     scheme, _, rest = text.strip().partition("://")
-    if scheme in ("postgresql", "postgres", "postgresql+psycopg") and rest.count("@") <= 1:
+    stray_at = rest.count("@") > 1 or "@" in rest.partition("?")[2]  # it would be read as a host
+    if scheme in ("postgresql", "postgres", "postgresql+psycopg") and not stray_at:
         with contextlib.suppress(sqlalchemy.exc.ArgumentError, ValueError):
             return sqlalchemy.make_url(f"postgresql+psycopg://{rest}")
     raise UserError(
-        "--storage should be postgresql://USER:PASSWORD@HOST/DATABASE; in a password, @ is %40"
+        "--storage should be postgresql://USER:PASSWORD@HOST/DATABASE; percent-encode the password"
     )
 
 

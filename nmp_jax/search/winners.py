@@ -1,5 +1,6 @@
 """The end of a sweep: each variant's winner, and only that, is scored on the test part."""
 
+import dataclasses
 import logging
 import shutil
 import statistics
@@ -7,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from data_pipeline.files import atomic_write
-from nmp_jax.config.loading import flatten
+from nmp_jax.config.loading import flatten, load_config
 from nmp_jax.reporting.exports import csv_bytes, latex_table
 from nmp_jax.reporting.plots import training_pictures
 from nmp_jax.reporting.tables import text_table
@@ -28,13 +29,13 @@ class Winner(NamedTuple):
     tests: list[Scores]  # one for each fresh seed, or else the trial's own
 
 
-def crown(sweep: Sweep, leaders: Sequence[Record]) -> list[Winner]:
-    """Writes `winners/`, `best/` and the tables. What is already there is not made again."""
+def crown(sweep: Sweep, leaders: Sequence[Record]) -> list[dict[str, Any]]:
+    """Writes `winners/`, `best/` and the table, whose rows it returns. No run is made twice."""
     winners = [_score(sweep, record) for record in leaders]
-    kept = {sweep.candidate(record.number) for record in leaders}
-    for stray in set(sweep.store.glob("trial-*.npz")) - kept:
+    beaten = set(range(sweep.config.trials)) - {record.number for record in leaders}
+    for stray in set(sweep.store.glob("trial-*.npz")) & set(map(sweep.candidate, beaten)):
         stray.unlink(missing_ok=True)
-    if not sweep.config.base.target.keys() & sweep.config.space.keys():
+    if not sweep.config.target_keys:
         source = min(winners, key=lambda winner: sweep.objective.rank(winner.record)).folder
         for path in (source.model, source.config, source.metrics):
             with (
@@ -42,17 +43,17 @@ def crown(sweep: Sweep, leaders: Sequence[Record]) -> list[Winner]:
                 path.open("rb") as original,
             ):
                 shutil.copyfileobj(original, file)
-    rows = table_rows(sweep, winners)
+    rows = _table_rows(sweep, winners)
     with atomic_write(sweep.folder.path / "table.csv") as file:
         file.write(csv_bytes(list(dict.fromkeys(key for row in rows for key in row)), rows))
     with atomic_write(sweep.folder.path / "table.tex") as file:
         file.write(latex_table(_cells(rows), len(sweep.config.variant_keys) + 1).encode())
-    return winners
+    return rows
 
 
-def table_rows(sweep: Sweep, winners: Sequence[Winner]) -> list[dict[str, Any]]:
+def _table_rows(sweep: Sweep, winners: Sequence[Winner]) -> list[dict[str, Any]]:
     """For each target: its winners' test means and deviations, and then its baselines'."""
-    keys, targets = sweep.config.variant_keys, sweep.config.base.target
+    keys, targets = sweep.config.variant_keys, sweep.config.target_keys
     by_target: dict[tuple[tuple[str, Any], ...], list[Winner]] = {}
     for winner in winners:
         target = tuple((key, winner.record.point[key]) for key in keys if key in targets)
@@ -82,6 +83,8 @@ def _score(sweep: Sweep, record: Record) -> Winner:
     folder = WorkFolder(sweep.folder.path / "winners" / f"trial-{record.number:04}")
     if not folder.metrics.exists():
         model = load_model(sweep.candidate(record.number))
+        here = {"data.source": sweep.config.at(record.point).data.source}  # the data may have moved
+        model = dataclasses.replace(model, config=load_config(model.config, here))
         corpus, problem = sweep.corpus(model.config), sweep.problem(model.config)
         model.save(folder.model)
         folder.write_config(flatten(model.config))

@@ -1,7 +1,6 @@
 """A worker keeps its slots full of trials, one group of shapes at a time, until none is left."""
 
 import collections
-import contextlib
 import functools
 import shutil
 
@@ -33,10 +32,8 @@ class Worker:
         self._population_of = functools.lru_cache(PROGRAMS_KEPT)(self._new_population)
         self._backlog: dict[Group, list[Ticket]] = collections.defaultdict(list)
         self._seats: dict[int, Seat] = {}
-        self._saving, self._saving_time = (
-            Cadence(None, sweep.config.base.train.checkpoint_minutes),
-            Allowance(CHECKPOINT_SHARE),
-        )
+        self._saving = Cadence(None, sweep.config.base.train.checkpoint_minutes)
+        self._saving_time = Allowance(CHECKPOINT_SHARE)
         self._name = ""
 
     def work_as(self, name: str) -> None:
@@ -57,11 +54,11 @@ class Worker:
     def _new_population(self, group: Group) -> Population:
         sweep = self._sweep
         problem = sweep.problem(sweep.space.program_config(group))
-        population = fitted_population(sweep.config, problem, self._ledger.size_of(group))
-        devices, shapes = (
-            population.layout.devices,
-            ", ".join(f"{key}={value}" for key, value in group),
+        population = fitted_population(
+            sweep.config, problem, self._ledger.unfinished(group), len(self._backlog[group])
         )
+        devices = population.layout.devices
+        shapes = ", ".join(f"{key}={value}" for key, value in group)
         self._standings.say(
             f"{population.slots} slots on {len(devices)} × {devices[0].device_kind} {shapes}"
         )
@@ -114,9 +111,7 @@ class Worker:
 
     def _run(self, group: Group, population: Population, checkpoints: Checkpoints) -> None:
         capacity, stride = population.slots // self._sweep.config.search.seeds, Stride()
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(population.unload)
-            cleanup.callback(lambda: [seat.close() for seat in self._seats.values()])
+        try:
             while True:
                 self._save_if_due(population, capacity, checkpoints)
                 for index in sorted(set(range(capacity)) - self._seats.keys()):
@@ -127,6 +122,8 @@ class Worker:
                     return
                 self._train(population, stride)
                 self._standings.refresh()
+        finally:
+            population.unload()
 
     def _train(self, population: Population, stride: Stride) -> None:
         """Up to the next validation of any seat, or for about a second."""
@@ -139,7 +136,7 @@ class Worker:
             progress = population.progress()
             for index, seat in due.items():
                 if result := seat.judge(progress, self._ledger):
-                    self._seats.pop(index).close()
+                    del self._seats[index]
                     self._finish(seat, result, population, progress)
 
     def _finish(
@@ -172,7 +169,6 @@ class Worker:
                 numbers = np.full(capacity, EMPTY)
                 for index, seat in self._seats.items():
                     numbers[index] = seat.ticket.number
-                    seat.flush()
                 tree = {"trials": population.trials(), "numbers": numbers}
                 checkpoints.save((checkpoints.latest or 0) + 1, tree)
             self._saving.done()

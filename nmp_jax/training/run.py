@@ -11,6 +11,7 @@ import numpy as np
 from flax import serialization
 
 from data_pipeline import Corpus, UserError
+from nmp_jax import runtime
 from nmp_jax.config.loading import flatten
 from nmp_jax.config.own_code import code_fingerprints
 from nmp_jax.config.schema import Config
@@ -23,7 +24,7 @@ from nmp_jax.training.population import Population, pick
 from nmp_jax.training.progress_bar import progress_bar
 from nmp_jax.training.step import Progress, Trial
 from nmp_jax.training.tensorboard import Board
-from nmp_jax.training.work_folder import WorkFolder, read_json, write_json
+from nmp_jax.training.work_folder import ELSEWHERE, WorkFolder, read_json, write_json
 
 REPORT_SHARE = 0.05  # of the time goes to validation scores and pictures
 
@@ -40,8 +41,9 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
 
     `draw` turns validation scores and the task's example into pictures for TensorBoard.
     """
-    problem = Problem.of(config, corpus)
-    last_step = outcome.total_steps(config, problem)
+    with runtime.on_every_host():
+        problem = Problem.of(config, corpus)
+        last_step = outcome.total_steps(config, problem)
     if jax.process_index() > 0:
         hosts.follow(problem, corpus)
         return {}
@@ -55,15 +57,18 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
                 logger.info("%s is already trained; raise train.epochs to go on", folder.path)
                 return results
         checkpoints = held.enter_context(open_checkpoints(folder.checkpoints))
+        if checkpoints.latest is None and folder.model.exists():
+            raise UserError(
+                f"{folder.path} has a model but no checkpoint to go on from; {ELSEWHERE}"
+            )
         if checkpoints.latest is None:
             population.load(population.blank())
             population.start(0, config)
         else:
             population.load(serialization.from_state_dict(population.shapes, checkpoints.load()))
             logger.info("resuming from step %d", checkpoints.latest)
-        board = held.enter_context(
-            contextlib.closing(Board(folder.tensorboard, checkpoints.latest or 0))
-        )
+        folder.metrics.unlink(missing_ok=True)  # it is about to describe other weights
+        board = Board(folder.tensorboard, checkpoints.latest or 0)
         training = _Run(config, corpus, population, folder, checkpoints, board, draw)
         return training.finish(training.fit(last_step))
 
@@ -131,7 +136,6 @@ class _Run:
         results = outcome.final_results(self.model, self.corpus, self.problem, step)
         self.board.scalars(step, results["test"]["model"], "test/")
         self._show("best/", step, results["valid"]["model"], self.model.params)
-        self.board.flush()
         write_json(self.folder.metrics, results)
         return results
 
@@ -169,7 +173,6 @@ class _Run:
 
     def _save(self, trials: Trial) -> None:
         trial = pick(trials, 0)
-        self.board.flush()
         self.checkpoints.save(int(trial.progress.step), trials)
         if (best_step := int(trial.progress.best_step)) > (self.model.step if self.model else 0):
             self.model = outcome.trained_model(

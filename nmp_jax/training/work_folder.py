@@ -91,7 +91,7 @@ class WorkFolder:
         """Records the run, or refuses if the folder is another's. Hold the lock. Returns its id."""
         self.check(settings)
         now: dict[str, Any] = {"format": FORMAT, "data": data, "code": code, "store": store}
-        fresh = now | {"id": uuid.uuid4().hex, "versions": []}
+        fresh: dict[str, Any] = now | {"id": uuid.uuid4().hex, "versions": []}
         record = self._recorded() if self.record.exists() else fresh
         if record["data"] != data:
             raise UserError(

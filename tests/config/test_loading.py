@@ -116,6 +116,11 @@ def test_a_command_helps_and_refuses_in_one_line(module):
     assert refused.stderr == 'error: unknown flag --date; did you mean "--data"?\n'
 
 
+def test_a_misplaced_database_address_is_not_quoted():
+    refused = command("nmp_jax.sweep", "--config=x", "STORAGE=postgresql://me:hunter2@db/x")
+    assert refused.stderr == 'error: unexpected argument "STORAGE=postgresql://…"; see --help\n'
+
+
 def test_the_commands_load_no_jax_before_they_need_it():
     code = "import sys, nmp_jax.train, nmp_jax.evaluate, nmp_jax.sweep; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "False\n"

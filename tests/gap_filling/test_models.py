@@ -121,6 +121,7 @@ def test_dropout_keeps_the_mean_and_differs_by_row_and_name():
         (["model.name=tests.own_code:Linear", "model.scales=2"], 'did you mean "model.scale"'),
         (["model.name=tests.own_code:Linear", "model.scale=big"], "valid number"),
         (["model.name=tests.own_code:WrongShape"], "logits of shape"),
+        (["eval.metrics=os:getcwd"], "should take"),
         (["model.cell=tests.own_code:Linear"], "not an nmp_jax.scan.Cell"),
     ],
 )

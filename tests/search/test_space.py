@@ -52,6 +52,13 @@ def test_random_points_follow_their_ranges_and_extend_with_the_budget(space):
     assert len({point["train.dropout"] for point in plan}) == 300
 
 
+def test_a_range_for_a_users_model_is_whole_only_if_both_bounds_are(space):
+    ranges = {"model.mix": {"low": 0, "high": 0.9}, "model.depth": {"low": 1, "high": 2}}
+    plan = space(["model.name=mine:Net"], trials=20, space=ranges).plan()
+    assert len({point["model.mix"] for point in plan}) == 20
+    assert {point["model.depth"] for point in plan} == {1, 2}
+
+
 def test_setting_a_varied_key_fixes_it(space):
     fixed = space(["train.learning_rate=0.5", "sweep.space.train.seed=[1, 2]"], space=RATES).sweep
     assert (list(fixed.space), fixed.base.train.learning_rate) == (["train.seed"], 0.5)
@@ -67,6 +74,15 @@ def test_setting_a_varied_key_fixes_it(space):
         ({"space": {"train.dropout": {"low": 0, "high": 0.5, "log": True}}}, "low > 0"),
         ({"space": {"train.dropout": 0.1}}, "a list such as"),
         ({"space": {"train.seed": [1, 1]}}, "twice"),
+        (
+            {
+                "space": {
+                    "train.schedule": ["constant", "cosine"],
+                    "train.schedule_steps": [9, None],
+                }
+            },
+            "needs its length",
+        ),
         ({"space": RATES, "trails": 3}, 'did you mean "sweep.trials"'),
         ({"space": RATES, "sampler": "grid"}, "list its values"),
         ({"space": {"train.seed": [1, 2]}, "sampler": "grid", "trials": 3}, "has 2 points"),
@@ -128,7 +144,13 @@ def test_a_line_cut_short_by_a_full_disk_loses_nothing_else(space, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["mysql://me:hunter2@db/x", "postgresql://me:hun@ter2@db/x", "postgresql://me:hunter2/x"]
+    "url",
+    [
+        "mysql://me:hunter2@db/x",
+        "postgresql://me:hun@ter2@db/x",
+        "postgresql://me:hunter2/x",
+        "postgresql://db/x?password=hun@ter2",
+    ],
 )
 def test_a_bad_database_address_is_not_quoted(url):
     with pytest.raises(UserError) as refusal:

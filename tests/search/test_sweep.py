@@ -81,6 +81,10 @@ def test_a_raised_budget_goes_on_and_compiles_each_program_once(searched, tmp_pa
     assert compiled
     with pytest.raises(UserError, match=r"begun with train\.epochs"):
         sweep(config, workdir=copy, overrides=["sweep.trials=20", "train.epochs=10"])
+    shutil.rmtree(copy / "store")
+    with pytest.raises(UserError, match="store does not have"):
+        sweep(config, workdir=copy, overrides=["sweep.trials=20"])
+    assert len(read_csv(copy / "trials.csv")) == 20
 
 
 def test_every_trial_shows_in_a_real_tensorboard(searched, tmp_path):
@@ -161,7 +165,9 @@ def test_tpe_moves_between_shapes_and_never_ranks_across_targets(chords, tmp_pat
 def test_kills_and_shards_change_no_result(chords, tmp_path):
     settings = {"train.epochs": 60, "train.checkpoint_minutes": 1e-4}
     config = write_sweep(tmp_path, chords, settings, trials=8, prune=False, space=RATES)
-    assert not sweep(config, workdir=tmp_path / "shards", shard=(1, 2)).table
+    scratch = shutil.copytree(chords, tmp_path / "scratch")  # one job's own copy of the data
+    assert not sweep(config, scratch, tmp_path / "shards", shard=(1, 2)).table
+    shutil.rmtree(scratch)
     unbroken = sweep(config, workdir=tmp_path / "shards", shard=(0, 2))
 
     folder, log = tmp_path / "run", tmp_path / "log"

@@ -154,27 +154,46 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(config, copied,
     assert train(config, workdir=copied) == metrics_of(unbroken)
 
 
-def test_two_hosts_train_as_one_and_their_checkpoint_goes_on_alone(config, unbroken, tmp_path):
+def test_a_model_is_not_trained_over_once_its_checkpoints_are_gone(config, copied, unbroken):
+    shutil.rmtree(copied / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoint"):
+        train(config, workdir=copied, overrides=["train.epochs=50"])
+    assert (copied / "model.npz").read_bytes() == (unbroken / "model.npz").read_bytes()
+
+
+def run_two_hosts(folder, *flags, only_second=()):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = [f"--config={config}", "--set=train.epochs=3", f"--coordinator={address}", "--hosts=2"]
+        flags = [*flags, f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--hosts=2"]
     hosts = [
         support.start(
             "nmp_jax.train",
             *flags,
+            *own,
             f"--host_index={index}",
-            f"--workdir={tmp_path / str(index)}",
-            log=tmp_path / "log",
+            f"--workdir={folder / str(index)}",
+            log=folder / "log",
             env={"JAX_PLATFORMS": "cpu"},
         )
-        for index in range(2)
+        for index, own in enumerate([(), only_second])
     ]
     try:
-        assert [host.wait(600) for host in hosts] == [0, 0], (tmp_path / "log").read_text()
+        return [host.wait(240) for host in hosts], (folder / "log").read_text()
     finally:
         for host in hosts:
             host.kill()
-    assert "on 4 × cpu" in (tmp_path / "log").read_text()
+
+
+def test_a_mistake_on_one_host_ends_both(config, tmp_path):
+    statuses, log = run_two_hosts(tmp_path, f"--config={config}", only_second=["--data=/absent"])
+    assert statuses == [1, 1], log
+    assert "host 1 cannot start" in log
+    assert "Traceback" not in log
+
+
+def test_two_hosts_train_as_one_and_their_checkpoint_goes_on_alone(config, unbroken, tmp_path):
+    statuses, log = run_two_hosts(tmp_path, f"--config={config}", "--set=train.epochs=3")
+    assert statuses == [0, 0], log
+    assert "on 4 × cpu" in log
     assert not (tmp_path / "1").exists()
     train(config, workdir=tmp_path / "0")
     jax.tree.map(

@@ -97,6 +97,18 @@ def score_baselines(
     }
 
 
+def check_metrics(own_metrics: OwnMetrics, shape: tuple[int, int, int]) -> None:
+    """Tries the user's metrics on made-up windows, so that a slip shows before any training."""
+    actual = np.indices(shape).sum(0) % 2 == 0
+    for name, metric in own_metrics.items():
+        try:
+            _own_sums({name: metric}, 0.25 + actual / 2, actual, np.ones(shape[0], bool))
+        except TypeError as error:
+            raise ConfigError(
+                f"the metric {name} should take (probabilities, actual): {error}"
+            ) from error
+
+
 class _Sums:
     """Adds up pytrees in float64, which holds counts exactly up to 2^53."""
 
@@ -172,7 +184,10 @@ def _auc_scores(heat_map: Float[np.ndarray, "W K"], method: str) -> Scores:
 
 
 def _own_sums(
-    metrics: OwnMetrics, scores: Array, actual: Bool[Array, "N W K"], real: Bool[Array, "N"]
+    metrics: OwnMetrics,
+    scores: ArrayLike,
+    actual: Bool[ArrayLike, "N W K"],
+    real: Bool[ArrayLike, "N"],
 ) -> dict[str, tuple[float, int]]:
     sums = {}
     for name, metric in metrics.items():

@@ -18,7 +18,12 @@ from nmp_jax.models.base import State
 from nmp_jax.tasks.base import Dataset, Loss, Scores, Task, Tree
 from nmp_jax.tasks.gap_filling import windows
 from nmp_jax.tasks.gap_filling.loss import cross_entropy
-from nmp_jax.tasks.gap_filling.scoring import Prediction, score_baselines, score_model
+from nmp_jax.tasks.gap_filling.scoring import (
+    Prediction,
+    check_metrics,
+    score_baselines,
+    score_model,
+)
 from nmp_jax.tasks.gap_filling.windows import Block, Rolls, Runs
 from nmp_jax.tasks.hyper import Hyper
 from nmp_jax.tasks.shuffling import shuffled
@@ -44,6 +49,7 @@ class GapFilling(Task):
         self.model = build_model(config)
         self.window, self.keys = config.data.window, config.data.keys
         self.own_metrics = {path: import_named(path) for path in config.eval.metrics}
+        check_metrics(self.own_metrics, (2, self.window, self.keys))
         self._predict = jax.jit(self._prediction)
         self._read_chunk = jax.jit(self._chunk)
 
