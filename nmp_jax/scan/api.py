@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from nmp_jax.scan.both_ways import both_ways
 from nmp_jax.scan.cells import Cell, State
 from nmp_jax.scan.choice import choose
 from nmp_jax.scan.dispatch import run
@@ -43,14 +44,10 @@ def scan(
         The first state after each step, in `product_dtype(precision)` (the reference is always in
         float32), and the final state, in float32.
     """
-    _check_layer(cell, weights, inputs)
-    batch, units = inputs.shape[1], len(weights.recurrent)
-    state = cell.zero_state(batch, units) if state is None else state
-    lengths = None if lengths is None else jnp.asarray(lengths)
-    _check_sequences(cell, batch, units, state, lengths, reverse)
-    name = choose(cell, units, implementation, precision).name
+    state, lengths = _checked(cell, weights, inputs, state, lengths, reverse)
+    name = choose(cell, len(weights.recurrent), implementation, precision).name
     settings = name, cell, current_target(), product_dtype(precision)
-    return run(*settings, weights, inputs, tuple(state), lengths, reverse=reverse)
+    return run(*settings, weights, inputs, state, lengths, reverse=reverse)
 
 
 def bidirectional(
@@ -79,13 +76,37 @@ def bidirectional(
 
     # Giving each way its own inputs makes the projection one batched product, with no transpose.
     ways = [*zip(weights, (inputs, inputs), states or (None, None), (False, True), strict=True)]
-    if current_target().platform == "cpu":  # two independent loops can take a core each
-        results = [one_way(*way) for way in ways]
+    if current_target().platform == "cpu":
+        (first, lengths), (second, _) = (_checked(cell, *way[:3], lengths, way[3]) for way in ways)
+        names = {
+            choose(cell, len(each.recurrent), implementation, precision).name for each in weights
+        }
+        if names == {"xla"} and inputs.size:
+            results = both_ways(cell, weights, inputs, (first, second), lengths)
+        else:
+            results = [one_way(*way) for way in ways]
     else:
         both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
         results = [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
     outputs, finals = zip(*results, strict=True)
     return jnp.concatenate(outputs, axis=-1), finals
+
+
+def _checked(
+    cell: Cell,
+    weights: Weights,
+    inputs: Array,
+    state: State | None,
+    lengths: Array | None,
+    reverse: bool | Array,
+) -> tuple[State, Array | None]:
+    """The state and the lengths, as the implementations take them."""
+    _check_layer(cell, weights, inputs)
+    batch, units = inputs.shape[1], len(weights.recurrent)
+    state = cell.zero_state(batch, units) if state is None else state
+    lengths = None if lengths is None else jnp.asarray(lengths)
+    _check_sequences(cell, batch, units, state, lengths, reverse)
+    return tuple(state), lengths
 
 
 def _check_layer(cell: Cell, weights: Weights, inputs: Array) -> None:

@@ -5,7 +5,7 @@ terms, and the gradients of both matrices are then one large product each.
 """
 
 import functools
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,20 @@ from jaxtyping import Array, Bool, Float
 from nmp_jax.scan.cells import State
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import Wiring
+
+
+class Layer(NamedTuple):
+    """The arguments of one scan, as `hoisted_scan` takes them."""
+
+    weights: Weights
+    inputs: Float[Array, "T B I"]
+    state: State
+    schedule: Any
+    reverse: Any
+
+    @property
+    def recurrent(self) -> Float[Array, "H gates*H"]:
+        return self.weights.recurrent.astype(self.inputs.dtype)
 
 
 class Loops(Protocol):
@@ -87,42 +101,59 @@ def _forward(
     reverse: bool | Array,
     save: bool = True,
 ) -> tuple[tuple[Array, State], Any]:
+    layer = Layer(weights, inputs, state, schedule, reverse)
+    outputs, final, saved = loops.forward(*before_loop(loops, layer), save)
+    return (outputs, final), (layer, outputs, saved)
+
+
+def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> Layer:
+    layer, outputs, saved = residuals
+    from_loop = loops.backward(saved, layer.recurrent, layer.schedule, *cotangents)
+    return after_loop(loops, layer, outputs, *from_loop)
+
+
+hoisted_scan.defvjp(_forward, lambda *arguments: tuple(_backward(*arguments)))
+
+
+def before_loop(loops: Loops, layer: Layer) -> tuple[Array, Array, Array, State, Any]:
+    """The arguments of `loops.forward`."""
+    weights, drive = layer.weights, layer.inputs
     biases = jnp.pad(weights.bias, (0, len(loops.wiring.apart) * len(weights.recurrent)))
     if weights.recurrent_bias is not None:
         biases += loops.wiring.to_terms(weights.recurrent_bias)
-    weights = jax.tree.map(lambda x: x.astype(inputs.dtype), weights)
-    drive = inputs
     if weights.input is not None:
-        drive = product("tbi,ig->tbg", inputs, weights.input, inputs.dtype)
-    outputs, final, saved = loops.forward(drive, weights.recurrent, biases, state, schedule, save)
-    return (outputs, final), (weights, inputs, state[0], schedule, reverse, outputs, saved)
+        drive = product("tbi,ig->tbg", drive, weights.input.astype(drive.dtype), drive.dtype)
+    return drive, layer.recurrent, biases, layer.state, layer.schedule
 
 
-def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> tuple[Any, ...]:
-    weights, inputs, first, schedule, reverse, outputs, saved = residuals
-    wiring, width = loops.wiring, weights.bias.size
-    d_terms, d_state = loops.backward(saved, weights.recurrent, schedule, *cotangents)
-
-    first = first[None].astype(outputs.dtype)
+def after_loop(
+    loops: Loops,
+    layer: Layer,
+    outputs: Float[Array, "T B H"],
+    d_terms: Float[Array, "T B terms*H"],
+    d_state: State,
+) -> Layer:
+    """The gradients of the layer's arguments, from what `loops.backward` gave."""
+    wiring, weights, inputs = loops.wiring, layer.weights, layer.inputs
+    width, first = weights.bias.size, layer.state[0][None].astype(outputs.dtype)
     previous = jnp.where(
-        reverse, jnp.concatenate([outputs[1:], first]), jnp.concatenate([first, outputs[:-1]])
+        layer.reverse, jnp.concatenate([outputs[1:], first]), jnp.concatenate([first, outputs[:-1]])
     )
     d_biases = d_terms.sum((0, 1), dtype=jnp.float32)
     d_inputs, d_matrix = d_terms[..., :width], None
     if weights.input is not None:
         d_matrix = matrix_gradient(inputs, d_inputs, loops.on_cpu)
         # The compiler drops this product where nothing needs the inputs' gradient.
-        d_inputs = product("tbg,ig->tbi", d_inputs, weights.input, inputs.dtype)
+        d_inputs = product(
+            "tbg,ig->tbi", d_inputs, weights.input.astype(inputs.dtype), inputs.dtype
+        )
     d_weights = Weights(
         input=d_matrix,
         recurrent=wiring.to_gates(matrix_gradient(previous, d_terms, loops.on_cpu)),
         bias=d_biases[:width],
         recurrent_bias=wiring.to_gates(d_biases) if wiring.cell.recurrent_bias else None,
     )
-    return d_weights, d_inputs, d_state, None, None
-
-
-hoisted_scan.defvjp(_forward, _backward)
+    return Layer(d_weights, d_inputs, d_state, None, None)
 
 
 def matrix_gradient(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nmp_jax.scan.cells import State
 from nmp_jax.scan.hoisted import hoisted_scan, product
+from nmp_jax.scan.lockstep import Loop, in_lockstep
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import Terms, Wiring
 
@@ -113,7 +114,13 @@ class InPlaceLoops:
     reverse: bool
     on_cpu = True
 
-    def forward(
+    def forward(self, *arguments: Any, **named: Any) -> tuple[Float[Array, "T B H"], State, Any]:
+        return in_lockstep([self.forward_loop(*arguments, **named)], self.reverse)[0]
+
+    def backward(self, *arguments: Any, **named: Any) -> tuple[Float[Array, "T B terms*H"], State]:
+        return in_lockstep([self.backward_loop(*arguments, **named)], not self.reverse)[0]
+
+    def forward_loop(
         self,
         drive: Float[Array, "T B gates*H"],
         recurrent: Float[Array, "H gates*H"],
@@ -121,7 +128,7 @@ class InPlaceLoops:
         state: State,
         schedule: Real,
         save: bool,
-    ) -> tuple[Float[Array, "T B H"], State, Any]:
+    ) -> Loop:
         wiring = self.wiring
 
         def step(carry: Any, per_step: Any) -> Any:
@@ -132,18 +139,21 @@ class InPlaceLoops:
             state = wiring.step(state, self._terms(buffer, t), real)
             return (state, buffer), (state[0].astype(buffer.dtype), read)
 
-        carry, per_step = (state, _widen(drive, len(biases))), (jnp.arange(len(drive)), schedule)
-        (final, buffer), (outputs, read) = lax.scan(step, carry, per_step, reverse=self.reverse)
-        return outputs, final, (read, buffer)
+        def finish(carry: Any, stacked: Any) -> Any:
+            (final, buffer), (outputs, read) = carry, stacked
+            return outputs, final, (read, buffer)
 
-    def backward(
+        carry, per_step = (state, _widen(drive, len(biases))), (jnp.arange(len(drive)), schedule)
+        return Loop(step, carry, per_step, finish)
+
+    def backward_loop(
         self,
         saved: Any,
         recurrent: Float[Array, "H gates*H"],
         schedule: Real,
         d_outputs: Float[Array, "T B H"],
         d_final: State,
-    ) -> tuple[Float[Array, "T B terms*H"], State]:
+    ) -> Loop:
         read, buffer = saved
         first, stride = (0, 1) if self.reverse else (len(buffer) - 1, -1)
         transposed = lax.optimization_barrier(recurrent.T)  # or each step's product transposes it
@@ -156,8 +166,7 @@ class InPlaceLoops:
 
         carry = d_final, self._terms(buffer, first), buffer
         per_step = jnp.arange(len(buffer)), read, schedule, d_outputs
-        (d_state, _, d_terms), _ = lax.scan(step, carry, per_step, reverse=not self.reverse)
-        return d_terms, d_state
+        return Loop(step, carry, per_step, finish=lambda carry, _: (carry[2], carry[0]))
 
     def _terms(self, buffer: Float[Array, "T B terms*H"], t: Array | int) -> Terms:
         """Slices each term by itself: splitting one row stops XLA's CPU code from vectorising."""

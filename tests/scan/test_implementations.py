@@ -74,6 +74,18 @@ def test_inference_in_chunks_equals_one_pass(way):
     assert_close((np.concatenate([first, second]), state), whole, way.tolerance)
 
 
+@pytest.mark.parametrize("lengths", [None, np.array([4, 2, 0])])
+def test_gradients_through_both_directions(xla_float32, lengths):
+    ways = [random_case(GRU, steps=4, batch=3, units=6, seed=seed) for seed in range(2)]
+    weights, inputs, states, d_outputs, d_finals = zip(*ways, strict=True)
+
+    def gradients(*arguments, **options):
+        layer = functools.partial(bidirectional, GRU, lengths=lengths, **options)
+        return jax.vjp(layer, *arguments)[1]((np.concatenate(d_outputs, -1), d_finals))
+
+    assert_matches_reference(xla_float32, gradients, weights, inputs[0], states)
+
+
 def test_both_directions(way):
     ways = [random_case(GRU, steps=4, batch=3, units=20, seed=seed) for seed in range(2)]
     weights, inputs, states, _, _ = zip(*ways, strict=True)
