@@ -5,22 +5,22 @@ model:
   name: touch
   task: dynamics
   cell: gru
-  units: 64
+  units: 48
   layers: 3
 data:
   source: piano_dataset
   only_four_four: false
-  run_length: 256 # notes
+  run_length: 192 # notes
   transpose: 3
 train:
   epochs: 500
-  max_steps: 8000
+  max_steps: 6000
   seed: 0
   batch_size: 16
-  learning_rate: 3e-3
+  learning_rate: 4e-3
   schedule: linear
-  schedule_steps: 8000
+  schedule_steps: 6000
   warmup_steps: 100
-  weight_decay: 0.1
+  weight_decay: 0.2
   dropout: 0.1
-  validate_steps: 1000
+  validate_steps: 2000

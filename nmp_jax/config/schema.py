@@ -101,7 +101,7 @@ class TouchConfig(Section):
     name: Literal["touch"]
     task: Literal["dynamics"] = "dynamics"  # so that a config can swap in a model of the user's
     cell: CellName = "gru"
-    units: Width = 64
+    units: Width = 48
     layers: Depth = 3
 
 

@@ -46,7 +46,7 @@ class Touch(NoteModel):
     """Residual bidirectional layers, each after a small network that sees one note at a time."""
 
     cell: Cell = GRU
-    units: int = 64  # in each direction
+    units: int = 48  # in each direction
     layers: int = 3
 
     @nn.compact

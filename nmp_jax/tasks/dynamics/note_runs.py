@@ -15,6 +15,7 @@ from data_pipeline.dynamics.features import FEATURES, OCTAVE, PEDALS, TIMES, UNI
 from data_pipeline.dynamics.habits import Habits, performance_of
 from nmp_jax.config.schema import Config
 from nmp_jax.models import Dropout, NoteInputs
+from nmp_jax.models.base import mix
 from nmp_jax.models.dynamics.players import NotePlayer
 from nmp_jax.tasks.base import Dataset, Loss, Tree
 from nmp_jax.tasks.dynamics.task import VALIDATION_ROWS, Dynamics
@@ -23,7 +24,10 @@ from nmp_jax.tasks.hyper import Hyper
 TEMPO_OCTAVES = 0.4  # a run is played up to a third faster, or a quarter slower
 NO_PEDAL_SHARE, NO_GENRE_SHARE = 0.25, 0.25
 TIMING_WEIGHTS = {"as_played": 1.0, "flat_tempo": 1.0, "quantised": 0.5}
-LEVEL_WEIGHT = 0.25
+# A few hundred pieces are easily told apart by their features, and their loudness then learnt by
+# heart. So each run scales and shifts each feature by up to this much, and the level counts little.
+DISGUISE = 0.4
+LEVEL_WEIGHT = 0.1
 LOSS_UNIT = 8.0  # velocities; the loss is quadratic within this, and linear beyond
 
 
@@ -50,6 +54,7 @@ class Runs(NamedTuple):
     slower: Float[Array, "*B"]  # in octaves of tempo
     no_pedal: Bool[Array, "*B"]
     no_genre: Bool[Array, "*B"]
+    disguise: Int[Array, "*B"]  # a seed, or 0 for none
 
 
 class NoteRuns(Dynamics):
@@ -75,7 +80,9 @@ class NoteRuns(Dynamics):
         ]
         grid = np.pad(np.array(spans, np.int32), ((0, -len(spans) % VALIDATION_ROWS), (0, 0)))
         take, offset, length = grid.T.reshape(3, -1, VALIDATION_ROWS)
-        plain = (np.zeros(take.shape, kind) for kind in (np.int32, np.float32, bool, bool))
+        plain = (
+            np.zeros(take.shape, kind) for kind in (np.int32, np.float32, bool, bool, np.int32)
+        )
         runs = Runs._make([take, offset, length, *plain])
         return Dataset((takes, runs), VALIDATION_ROWS, self.length, len(take), pieces=pieces)
 
@@ -83,8 +90,8 @@ class NoteRuns(Dynamics):
         self, arrays: Takes, hyper: Hyper, step: Int[Array, ""], rows: Int[Array, "B"]
     ) -> tuple[Runs, Bool[Array, "B"]]:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(hyper.key("augment", step), rows)
-        which, where, shift, tempo, pedal, genre = jax.vmap(
-            lambda key: jax.random.uniform(key, (6,)), out_axes=1
+        which, where, shift, tempo, pedal, genre, disguise = jax.vmap(
+            lambda key: jax.random.uniform(key, (7,)), out_axes=1
         )(keys)
         bounds = jnp.cumsum(arrays.weight)
         take = jnp.searchsorted(bounds[:-1], which * bounds[-1])
@@ -99,6 +106,7 @@ class NoteRuns(Dynamics):
             slower=TEMPO_OCTAVES * (2 * tempo - 1),
             no_pedal=pedal < NO_PEDAL_SHARE,
             no_genre=genre < NO_GENRE_SHARE,
+            disguise=1 + (disguise * 2**23).astype(jnp.int32),
         )
         return runs, in_use
 
@@ -120,11 +128,13 @@ class NoteRuns(Dynamics):
     def _inputs(self, takes: Takes, runs: Runs, note: Int[Array, "T B"]) -> NoteInputs:
         blank = jnp.zeros((len(runs.take), FEATURES))
         kept = 1 - blank.at[:, PEDALS].set(runs.no_pedal[:, None].astype(jnp.float32))
-        added = blank.at[:, TIMES].set(OCTAVE * runs.slower[:, None])
+        gain, shift = _disguise(runs.disguise)
+        scale = kept * (1 + gain) / UNIT
+        added = kept * shift.at[:, TIMES].add(OCTAVE * runs.slower[:, None])
         genres = len(self.habits.genres)
         return NoteInputs(
             pitch=jnp.clip(takes.pitch[note].astype(jnp.int32) + runs.semitones[None], 0, 127),
-            features=takes.features[note].astype(jnp.float32) * (kept / UNIT)[None] + added[None],
+            features=takes.features[note].astype(jnp.float32) * scale[None] + added[None],
             genre=jax.nn.one_hot(jnp.where(runs.no_genre, genres, takes.genre[runs.take]), genres),
             lengths=runs.length,
         )
@@ -151,6 +161,13 @@ def _distinct_timings(performance: Performance) -> Iterator[tuple[str, Performan
         take = retime(performance)
         if name != "flat_tempo" or np.ptp(take.start_seconds - performance.start_seconds) > 1e-3:
             yield name, take
+
+
+def _disguise(seeds: Int[Array, "B"]) -> Float[Array, "2 B F"]:
+    """Uniform within ±`DISGUISE`, and zero where the seed is."""
+    places = jnp.arange(2 * FEATURES, dtype=jnp.uint32).reshape(2, 1, FEATURES)
+    bits = mix(mix(seeds.astype(jnp.uint32))[None, :, None] + places) >> 16
+    return jnp.where(seeds[None, :, None] > 0, DISGUISE * (bits.astype(jnp.float32) / 2**15 - 1), 0)
 
 
 def _huber(error: Float[Array, "T B"]) -> Float[Array, "T B"]:
