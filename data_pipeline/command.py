@@ -19,9 +19,8 @@ def run_command(
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks loses no results
         sys.stdout.reconfigure(errors="backslashreplace")
     if {"--help", "-h"} & set(sys.argv[1:]):
-        print(f"{usage.strip()}\n\nFlags:")
-        for name in own:
-            print(flags.text_wrap(f"--{name}: {own[name].help}", 96, "      ", "  "))
+        lines = [flags.text_wrap(f"--{name}: {own[name].help}", 96, " " * 6, "  ") for name in own]
+        sys.stdout.write("\n".join([usage.strip(), "", "Flags:", *lines, ""]))
         return
     _log_to_standard_error()
     try:

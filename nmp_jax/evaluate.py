@@ -159,7 +159,7 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_string("data", None, DATA_HELP, flag_values=own)
     flags.DEFINE_string("genre", None, genre_help, flag_values=own)
     flags.DEFINE_multi_string(
-        "set", [], "Changes one key, as in data.downsample=1. Repeat it for more.", flag_values=own
+        "set", [], "Changes one key, as in data.downsample=1", flag_values=own
     )
     flags.DEFINE_bool("json", False, "Prints every score as JSON.", flag_values=own)
     flags.register_validator("model", bool, "give a work folder, a model file or a baseline", own)

@@ -23,9 +23,7 @@ def define_run_flags() -> flags.FlagValues:
     flags.DEFINE_string(
         "workdir", None, "Where results go. By default, runs/CONFIG-DATA.", flag_values=own
     )
-    flags.DEFINE_multi_string(
-        "set", [], "Changes one key, as in train.epochs=10. Repeat it for more.", flag_values=own
-    )
+    flags.DEFINE_multi_string("set", [], "Changes one key, as in train.epochs=10", flag_values=own)
     flags.register_validator("config", bool, "give a preset's name or a YAML file", own)
     return own
 
