@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 from nmp_jax.metrics.counts import ratio
 
 EXACT_CELLS = 2**28  # 1 GiB of keys; beyond it the AUC comes from histograms
-SORTED_AT_ONCE = 2**22
+SORTED_AT_ONCE = 2**18  # cells; the allocator would keep larger buffers, once for each thread
 BINS, LOGIT_RANGE = 4096, 20.0
 
 
