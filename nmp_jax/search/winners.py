@@ -116,7 +116,8 @@ def _cells(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
         value, spread = row.get(name), row.get(f"{name}_sd")
         if f"{name}_sd" not in row or value is None:
             return "-" if value is None else str(value)
-        return f"{value:.4f}" if spread is None else f"{value:.4f} ± {spread:.4f}"
+        form = ".2e" if 0 < abs(value) < 0.01 else ".4f"
+        return f"{value:{form}}" if spread is None else f"{value:{form}} ± {spread:{form}}"
 
     names = [
         name for name in rows[0] if name.removesuffix("_sd") == name or name[:-3] not in rows[0]
