@@ -39,7 +39,7 @@ class Group:
 GROUPS = [
     Group("benchmarks.layers", also_tuned=("thesis_layer", "stylenet_layer")),
     Group("benchmarks.steps", also_tuned=("thesis_step",)),
-    Group("benchmarks.sweeps"),
+    Group("benchmarks.sweeps", also_tuned=("sweep_end_to_end",)),
     Group("benchmarks.midi_reading"),
     Group("benchmarks.stylenet_step"),
 ]
