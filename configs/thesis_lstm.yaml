@@ -1,4 +1,4 @@
-# The LSTM of Grasso (2020): 128 units, 443,584 parameters. docs/results.md has its scores.
+# The LSTM of Grasso (2020): 128 units, 443,584 parameters. docs/gap_filling.md has its scores.
 #   python -m nmp_jax.train --config=thesis_lstm --data=jsb
 model:
   name: recurrent
