@@ -155,8 +155,9 @@ def test_a_cell_that_is_undefined_on_padding(way):
 
 def test_pmap(way):
     devices = 1 if current_target().interpret else jax.local_device_count()
-    case = random_case(RNN, steps=3, batch=2, units=10, leading=(devices,))
-    function = functools.partial(values_and_gradients, RNN)
+    cell = Cell(lambda *arguments: RNN.step(*arguments), gates=1)  # new, so first traced in pmap
+    case = random_case(cell, steps=3, batch=2, units=10, leading=(devices,))
+    function = functools.partial(values_and_gradients, cell)
     actual = jax.pmap(functools.partial(function, **way.options))(case)
     expected = jax.jit(jax.vmap(functools.partial(function, **REFERENCE)))(case)
     assert_close(actual, expected, way.tolerance)

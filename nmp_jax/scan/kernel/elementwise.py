@@ -35,6 +35,7 @@ def _integer_power(x: Array, y: int) -> Array:
 _STAND_INS: dict[str, Callable[..., Array]] = {
     "add_any": lax.add,
     "stop_gradient": lambda x: x,
+    "reshard": lambda x, **_: x,  # JAX 0.11 adds it to a gradient that is traced under `pmap`
     "integer_pow": _integer_power,
     "log1p": lambda x, accuracy: jnp.log(1 + x),
     "expm1": lambda x, accuracy: jnp.exp(x) - 1,
