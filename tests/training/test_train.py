@@ -46,6 +46,12 @@ def metrics_of(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
+def begun_saving(folder):
+    """The last step with a checkpoint, whole or still being written."""
+    names = (path.name.partition(".")[0] for path in (folder / "checkpoints").glob("[0-9]*"))
+    return max(map(int, names), default=0)
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
@@ -72,9 +78,7 @@ def test_a_killed_or_stopped_run_ends_bit_for_bit_as_an_unbroken_one(config, unb
         process = support.start(
             "nmp_jax.train", f"--config={config}", f"--workdir={folder}", log=log
         )
-        support.wait_until(
-            lambda step=step: any((folder / "checkpoints").glob(f"{step}*")), process
-        )
+        support.wait_until(lambda step=step: begun_saving(folder) >= step, process)
         process.send_signal(kind)
         assert process.wait() == status, log.read_text()
     assert "resuming from step" in log.read_text()
