@@ -1,6 +1,6 @@
 """Recurrent layers on a fused GPU kernel or a tuned XLA scan. See docs/scan.md."""
 
-from nmp_jax.scan.api import bidirectional, scan
+from nmp_jax.scan.api import bidirectional, scan, side_by_side
 from nmp_jax.scan.cells import CELLS, GRU, LSTM, RNN, Cell, Gates, State, sigmoid
 from nmp_jax.scan.choice import JAX_HAS_KERNEL, Choice, Implementation, choose
 from nmp_jax.scan.layer import Recurrent
@@ -31,5 +31,6 @@ __all__ = [
     "pretend",
     "product_dtype",
     "scan",
+    "side_by_side",
     "sigmoid",
 ]

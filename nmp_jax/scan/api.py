@@ -61,35 +61,48 @@ def bidirectional(
     precision: str = "mixed",
 ) -> tuple[Float[Array, "T B 2*H"], tuple[State, State]]:
     """`scan` both ways, in one launch. Pairs, and the outputs' halves, are (forward, reverse)."""
-
-    def one_way(weights: Weights, inputs: Array, state: State | None, reverse: bool | Array) -> Any:
-        return scan(
-            cell,
-            weights,
-            inputs,
-            state,
-            lengths=lengths,
-            reverse=reverse,
-            implementation=implementation,
-            precision=precision,
-        )
-
     # Giving each way its own inputs makes the projection one batched product, with no transpose.
-    ways = [*zip(weights, (inputs, inputs), states or (None, None), (False, True), strict=True)]
-    if current_target().platform == "cpu":
-        (first, lengths), (second, _) = (_checked(cell, *way[:3], lengths, way[3]) for way in ways)
-        names = {
-            choose(cell, len(each.recurrent), implementation, precision).name for each in weights
-        }
-        if names == {"xla"} and inputs.size:
-            results = both_ways(cell, weights, inputs, (first, second), lengths)
-        else:
-            results = [one_way(*way) for way in ways]
-    else:
-        both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
-        results = [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
-    outputs, finals = zip(*results, strict=True)
+    ways = weights, (inputs, inputs), states or (None, None), (False, True)
+    outputs, finals = zip(*_pair(cell, *ways, lengths, implementation, precision), strict=True)
     return jnp.concatenate(outputs, axis=-1), finals
+
+
+def side_by_side(
+    cell: Cell,
+    weights: tuple[Weights, Weights],
+    inputs: tuple[Shaped[Array, "T B I"], Shaped[Array, "T B I"]],
+    *,
+    implementation: str = "auto",
+    precision: str = "mixed",
+) -> list[Float[Array, "T B H"]]:
+    """The outputs of two forward `scan`s of one shape, from zero states, in one launch."""
+    ways = weights, inputs, (None, None), (False, False)
+    return [outputs for outputs, _ in _pair(cell, *ways, None, implementation, precision)]
+
+
+def _pair(
+    cell: Cell,
+    weights: tuple[Weights, Weights],
+    inputs: tuple[Array, Array],
+    states: tuple[State | None, State | None],
+    reverses: tuple[bool, bool],
+    lengths: Array | None,
+    implementation: str,
+    precision: str,
+) -> list[tuple[Float[Array, "T B H"], State]]:
+    def one_way(weights: Weights, inputs: Array, state: State | None, reverse: bool | Array) -> Any:
+        options = {"implementation": implementation, "precision": precision}
+        return scan(cell, weights, inputs, state, lengths=lengths, reverse=reverse, **options)
+
+    ways = [*zip(weights, inputs, states, reverses, strict=True)]
+    if current_target().platform != "cpu":
+        both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
+        return [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
+    (first, lengths), (second, _) = (_checked(cell, *way[:3], lengths, way[3]) for way in ways)
+    names = {choose(cell, len(each.recurrent), implementation, precision).name for each in weights}
+    if names == {"xla"} and inputs[0].size:
+        return both_ways(cell, reverses, weights, inputs, (first, second), lengths)
+    return [one_way(*way) for way in ways]
 
 
 def _checked(

@@ -1,4 +1,4 @@
-"""Both directions of the XLA scan on a CPU, in one loop."""
+"""Two XLA scans, such as a layer's two directions, on a CPU, in one loop."""
 
 import functools
 from typing import Any
@@ -12,31 +12,33 @@ from nmp_jax.scan.hoisted import Layer, after_loop, before_loop
 from nmp_jax.scan.lockstep import in_lockstep
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import wiring_of
-from nmp_jax.scan.xla import InPlaceLoops, real_steps
+from nmp_jax.scan.xla import InPlaceLoops, masked, real_steps
 
 Result = tuple[Float[Array, "T B H"], State]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def both_ways(
     cell: Cell,
+    reverses: tuple[bool, bool],
     weights: tuple[Weights, Weights],
-    inputs: Shaped[Array, "T B I"],
+    inputs: tuple[Shaped[Array, "T B I"], Shaped[Array, "T B I"]],
     states: tuple[State, State],
     lengths: Int[Array, " B"] | None,
 ) -> list[Result]:
-    weights, inputs, states = jax.tree.map(
-        lambda x: x.astype(jnp.float32), (weights, inputs, states)
+    def turned(tree: Any, reverse: bool) -> Any:
+        return jax.tree.map(lambda x: x[::-1], tree) if reverse else tree
+
+    ways = jax.tree.map(
+        lambda x: x.astype(jnp.float32), [*zip(weights, inputs, states, strict=True)]
     )
-    real = None if lengths is None else real_steps(len(inputs), lengths)
-    flipped, flipped_real = jax.tree.map(lambda x: x[::-1], (inputs, real))
-    layers = (
-        Layer(weights[0], inputs, states[0], real, False),
-        Layer(weights[1], flipped, states[1], flipped_real, False),
+    real = None if lengths is None else real_steps(len(inputs[0]), lengths)
+    layers = tuple(
+        Layer(own, turned(steps, reverse), state, turned(real, reverse), False)
+        for (own, steps, state), reverse in zip(ways, reverses, strict=True)
     )
-    (forward, first), (reverse, second) = _scans(InPlaceLoops(wiring_of(cell), False), layers)
-    results = [(forward, first), (reverse[::-1], second)]
-    return results if real is None else [(jnp.where(real, x, 0), final) for x, final in results]
+    ran = zip(_scans(InPlaceLoops(wiring_of(cell), False), layers), reverses, strict=True)
+    return [(masked(turned(outputs, reverse), lengths), final) for (outputs, final), reverse in ran]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -12,7 +12,7 @@ from nmp_jax.scan.reference import reference_scan
 from nmp_jax.scan.target import Target
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import wiring_of
-from nmp_jax.scan.xla import real_steps, xla_scan
+from nmp_jax.scan.xla import masked, xla_scan
 
 _SETTINGS = ("name", "cell", "target", "dtype")
 
@@ -48,7 +48,7 @@ def _run(
         from nmp_jax.scan.kernel.loops import kernel_scan  # JAX 0.10 cannot import it
 
         outputs, final = kernel_scan(wiring_of(cell), *arguments, interpret=target.interpret)
-    return outputs if lengths is None else jnp.where(real_steps(steps, lengths), outputs, 0), final
+    return masked(outputs, lengths), final
 
 
 _with_traced_direction = jax.jit(_run, static_argnames=_SETTINGS)

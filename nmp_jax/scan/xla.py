@@ -47,6 +47,10 @@ def xla_scan(
     return in_order(outputs), final
 
 
+def masked(outputs: Float[Array, "T B H"], lengths: Int[Array, " B"] | None) -> Array:
+    return outputs if lengths is None else jnp.where(real_steps(len(outputs), lengths), outputs, 0)
+
+
 def real_steps(steps: int, lengths: Int[Array, " B"]) -> Bool[Array, "T B 1"]:
     return jnp.arange(steps)[:, None, None] < lengths[None, :, None]
 

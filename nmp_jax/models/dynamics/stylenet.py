@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, Key, UInt8
 from data_pipeline.dynamics.matrices import KEYS, STRUCK
 from nmp_jax.config.schema import ScanConfig
 from nmp_jax.models.base import Dropout, dense
-from nmp_jax.scan import LSTM, Weights, scan
+from nmp_jax.scan import LSTM, Weights, scan, side_by_side
 
 Params = dict[str, Any]
 INPUTS, OUTPUTS = 2 * len(KEYS), len(KEYS)
@@ -56,14 +56,14 @@ class StyleNet:
         dropout: Dropout,
     ) -> Float[Array, "T B 88"]:
         """Velocities over 127. What it gives for the padding after `lengths` means nothing."""
-        interpreted = self._lstm(params["shared"], inputs, dropout, "interpretation")
+        interpreted = self._interpret(params["shared"], inputs, dropout)
         genre_net = jax.tree.map(operator.itemgetter(genre), params["genres"])
         return self._genre_net(genre_net, interpreted, lengths, dropout)
 
     def every_genre(
         self, params: Params, inputs: Float[Array, "T B 176"], lengths: Int[Array, " B"]
     ) -> Float[Array, "G T B 88"]:
-        interpreted = self._lstm(params["shared"], inputs, Dropout(), "interpretation")
+        interpreted = self._interpret(params["shared"], inputs, Dropout())
         return jax.vmap(lambda net: self._genre_net(net, interpreted, lengths, Dropout()))(
             params["genres"]
         )
@@ -72,31 +72,29 @@ class StyleNet:
         self, net: Params, inputs: Float[Array, "T B H"], lengths: Array, dropout: Dropout
     ) -> Float[Array, "T B 88"]:
         """The directions meet only at the top, so one reversal serves a whole backward stack."""
-
-        def stack(lstms: Params, hidden: Array, direction: Array) -> Array:
-            for name in sorted(lstms, key=int):
-                hidden = self._lstm(lstms[name], hidden, dropout.branch(direction), name)
-            return hidden
-
-        both = jax.tree.map(lambda *pair: jnp.stack(pair), net["forward"], net["backward"])
-        ways = jnp.stack([inputs, _reversed(inputs, lengths)])
-        forward, backward = jax.vmap(stack)(both, ways, jnp.arange(2))
+        forward, backward = inputs, _reversed(inputs, lengths)
+        first, second = dropout.branch(0), dropout.branch(1)
+        for name in sorted(net["forward"], key=int):
+            forward, backward = side_by_side(
+                LSTM,
+                (self._weights(net["forward"][name]), self._weights(net["backward"][name])),
+                (first(forward, f"{name} input"), second(backward, f"{name} input")),
+                **self.scan.model_dump(),
+            )
+            forward, backward = first(forward, f"{name} output"), second(backward, f"{name} output")
         top = jnp.concatenate([forward, _reversed(backward, lengths)], -1)
         output = dense(self.scan, OUTPUTS, "output").apply({"params": net["output"]}, top)
         return jnp.asarray(output, jnp.float32)
 
-    def _lstm(
-        self, lstm: Params, inputs: Float[Array, "T B I"], dropout: Dropout, name: str
+    def _interpret(
+        self, lstm: Params, inputs: Float[Array, "T B 176"], dropout: Dropout
     ) -> Float[Array, "T B H"]:
-        features = inputs.shape[-1]
-        outputs, _ = scan(
-            LSTM,
-            Weights(lstm["kernel"][:features], lstm["kernel"][features:], lstm["bias"]),
-            dropout(inputs, f"{name} input"),
-            implementation=self.scan.implementation,
-            precision=self.scan.precision,
-        )
-        return dropout(outputs, f"{name} output")
+        dropped = dropout(inputs, "interpretation input")
+        outputs, _ = scan(LSTM, self._weights(lstm), dropped, **self.scan.model_dump())
+        return dropout(outputs, "interpretation output")
+
+    def _weights(self, lstm: Params) -> Weights:
+        return Weights(lstm["kernel"][: -self.units], lstm["kernel"][-self.units :], lstm["bias"])
 
     def _new_genre_net(self, key: Key[Array, ""]) -> Params:
         keys = iter(jax.random.split(key, 2 * self.layers + 2))
