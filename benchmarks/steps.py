@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import torch_trainer
 from benchmarks.timing import OUR_XLA_SCAN, OURS, Contender, Row, compare
-from data_pipeline import Corpus, write_roll
+from data_pipeline import Corpus, RollSettings, write_roll
 from nmp_jax import runtime
 from nmp_jax.config import Config, load_config
 from nmp_jax.config.data import load_data
@@ -82,7 +82,7 @@ def _full_runs() -> tuple[Config, Corpus]:
             roll = random.random((100 * runs + 19, 64)) < 0.06
             roll[-1, 0] = True
             Path(folder, split).mkdir()
-            write_roll(Path(folder, split, "piece.mid"), roll, config.data.roll)
+            write_roll(Path(folder, split, "piece.mid"), roll, RollSettings(config.data.keys))
         return config, load_data(config)
 
 

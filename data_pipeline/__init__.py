@@ -1,5 +1,6 @@
 """MIDI files, piano rolls and corpora, in NumPy alone."""
 
+from data_pipeline.clock import ClockSettings
 from data_pipeline.corpus import Corpus, Piece, load_corpus
 from data_pipeline.errors import DataError, MidiError, UserError
 from data_pipeline.notes import Notes, read_midi
@@ -12,6 +13,7 @@ __all__ = [
     "CORPUS_NAMES",
     "KEYBOARDS",
     "SPLITS",
+    "ClockSettings",
     "Corpus",
     "DataError",
     "MidiError",

@@ -13,9 +13,15 @@ INTERRUPTED = 130  # what shells report for Ctrl-C
 
 
 def run_command(
-    action: Callable[[flags.FlagValues], None], own: flags.FlagValues, usage: str
+    action: Callable[[flags.FlagValues], None],
+    own: flags.FlagValues,
+    usage: str,
+    positional: str | None = None,
 ) -> None:
-    """Parses the command line into `own` and calls `action`. `--help` prints `usage` and flags."""
+    """Parses the command line into `own` and calls `action`. `--help` prints `usage` and flags.
+
+    Bare arguments are added to the flag named `positional`.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks loses no results
         sys.stdout.reconfigure(errors="backslashreplace")
     if {"--help", "-h"} & set(sys.argv[1:]):
@@ -24,7 +30,7 @@ def run_command(
         return
     _log_to_standard_error()
     try:
-        _parse(own)
+        _parse(own, positional)
         action(own)
     except (UserError, OSError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
@@ -33,7 +39,7 @@ def run_command(
         sys.exit(INTERRUPTED)
 
 
-def _parse(own: flags.FlagValues) -> None:
+def _parse(own: flags.FlagValues, positional: str | None) -> None:
     own.set_gnu_getopt()
     try:
         _, *stray = own(sys.argv)
@@ -42,7 +48,9 @@ def _parse(own: flags.FlagValues) -> None:
         raise UserError(f"unknown flag --{up_to_address(error.flagname)}; {hint}") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}; see --help") from None
-    if stray:
+    if stray and positional:
+        own[positional].parse(stray)
+    elif stray:
         raise UserError(f'unexpected argument "{up_to_address(stray[0])}"; see --help')
 
 

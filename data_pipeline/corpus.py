@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, UInt8
+from jaxtyping import Bool, UInt8, UInt32
 
 from data_pipeline.cache import Cache, Record
+from data_pipeline.clock import COLUMNS, ClockSettings, Playing
 from data_pipeline.dynamics import Performance
 from data_pipeline.encoding import Settings, encode_files
 from data_pipeline.errors import DataError, MidiError, nearest
 from data_pipeline.listing import Entry
+from data_pipeline.matlab import is_matlab, read_matlab
 from data_pipeline.rolls import RollSettings
 from data_pipeline.sources import list_source
 from data_pipeline.splits import SPLITS, make_split
@@ -32,12 +34,15 @@ class Piece:
     name: str  # relative to the folder or manifest, with forward slashes
     split: str
     genre: str  # "" where none is given
-    keys: int
+    keys: int  # the columns of its roll
     note_count: int
     seconds: float  # to the end of the last note
     work: Work = dataclasses.field(repr=False)
     packed_roll: UInt8[np.ndarray, "T bytes"] = dataclasses.field(repr=False)  # by `np.packbits`
     performance: Performance | None = dataclasses.field(default=None, repr=False)
+    playing: Playing | None = dataclasses.field(default=None, repr=False)  # on the clock
+    # How many notes have each pitch, and each velocity.
+    histograms: UInt32[np.ndarray, "2 128"] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def roll(self) -> Bool[np.ndarray, "T K"]:
@@ -72,15 +77,19 @@ class Corpus:
 
 
 def load_corpus(source: str | Path, settings: Settings) -> Corpus:
-    """Loads a named corpus, a folder, a CSV manifest or one MIDI file.
+    """Loads a named corpus, a folder, a CSV manifest, a `.mat` file of rolls or one MIDI file.
 
-    `RollSettings` give rolls, and `Filters` give the performances that pass them.
+    `RollSettings` and `ClockSettings` give rolls, and `Filters` the performances that pass them.
     A bad file is logged and skipped. A given split is kept, and otherwise one is made by work.
 
     Raises:
         DataError: the source is missing or malformed, or has no usable file.
     """
-    entries, records, skipped = _read(list_source(source), settings, source)
+    skipped: list[Skipped] = []
+    if is_matlab(source):
+        entries, records = read_matlab(Path(source).expanduser(), settings)
+    else:
+        entries, records, skipped = _read(list_source(source), settings, source)
     entries, records, refused = _sift(entries, records, source)
     works = [Work(record.arrays["work"]) for record in records]
     labelled = [
@@ -100,6 +109,7 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
             note_count=record.facts["notes"],
             seconds=record.facts["seconds"],
             work=work,
+            histograms=record.arrays["histograms"],
             **_encoded(record, settings),
         )
         for entry, record, work, split in zip(entries, records, works, splits, strict=True)
@@ -110,9 +120,15 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
 def _encoded(record: Record, settings: Settings) -> dict[str, Any]:
     if isinstance(settings, RollSettings):
         return {"keys": settings.keys, "packed_roll": record.arrays["packed_roll"]}
-    arrays = {field.name: record.arrays[field.name] for field in dataclasses.fields(Performance)}
+    if isinstance(settings, ClockSettings):
+        playing = _from_arrays(Playing, record)
+        return {"keys": COLUMNS, "packed_roll": record.arrays["packed_roll"], "playing": playing}
     no_roll = np.empty((0, 0), np.uint8)
-    return {"keys": 0, "packed_roll": no_roll, "performance": Performance(**arrays)}
+    return {"keys": 0, "packed_roll": no_roll, "performance": _from_arrays(Performance, record)}
+
+
+def _from_arrays(kind: Any, record: Record) -> Any:
+    return kind(**{field.name: record.arrays[field.name] for field in dataclasses.fields(kind)})
 
 
 def _sift(

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Int, UInt32
 
 from data_pipeline.cache import Cache, Record
+from data_pipeline.clock import ClockSettings, Playing, to_clock_roll
 from data_pipeline.dynamics import Filters
 from data_pipeline.errors import MidiError
 from data_pipeline.events import parse_events, read_bytes
@@ -18,7 +20,7 @@ from data_pipeline.works import Work
 
 _SECONDS_A_FILE, _SECONDS_A_BYTE = 5e-4, 2e-7
 
-Settings = RollSettings | Filters  # a roll for gap filling, or a performance for dynamics
+Settings = RollSettings | ClockSettings | Filters  # rolls for gap filling; notes for dynamics
 
 
 def encode(data: bytes, settings: Settings) -> Record:
@@ -30,12 +32,17 @@ def encode(data: bytes, settings: Settings) -> Record:
     refusal, arrays = "", {}
     if isinstance(settings, RollSettings):
         arrays = {"packed_roll": np.packbits(to_roll(notes, settings), axis=1)}
+    elif isinstance(settings, ClockSettings):
+        playing = Playing.of(events, notes)
+        roll = to_clock_roll(playing, settings)
+        arrays = vars(playing) | {"packed_roll": np.packbits(roll, axis=1)}
     elif isinstance(kept := settings.apply(events, notes), str):
         refusal = kept
     else:
         arrays = vars(kept)
     return Record(
-        arrays=arrays | {"work": Work.of(notes).hashes},
+        arrays=arrays
+        | {"work": Work.of(notes).hashes, "histograms": histograms(notes.pitch, notes.velocity)},
         facts={
             "digest": _digest(data),
             "notes": len(notes),
@@ -44,6 +51,10 @@ def encode(data: bytes, settings: Settings) -> Record:
             "refusal": refusal,
         },
     )
+
+
+def histograms(*values: Int[np.ndarray, "N"]) -> UInt32[np.ndarray, "V 128"]:
+    return np.array([np.bincount(each, minlength=128) for each in values], np.uint32)
 
 
 def encode_files(paths: Sequence[Path], settings: Settings) -> list[Record | MidiError]:

@@ -45,6 +45,14 @@ class Events:
     ticks_per_second: float | None  # None without it
     damage: tuple[str, ...]  # what may be missing or changed
 
+    def content(self, index: int) -> bytes:
+        """One event as it would be written, with its status byte."""
+        status, offset = int(self.status[index]), int(self.offset[index])
+        if status < SYSEX:
+            whole = bytes([status, self.data1[index], self.data2[index]])
+            return whole[: 1 + _CHANNEL_DATA_BYTES[status]]
+        return bytes([status]) + self.data[offset : _skip_system_event(self.data, status, offset)]
+
     def metas(self, kind: int, size: int) -> tuple[Int[np.ndarray, "M"], Int[np.ndarray, "M size"]]:
         """The ticks and contents, in time order, of the meta events of one type and length."""
         (found,) = ((self.status == META) & (self.data1 == kind) & (self.data2 == size)).nonzero()

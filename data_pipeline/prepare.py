@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
+from data_pipeline.clock import KEYS, ClockSettings
 from data_pipeline.command import run_command
 from data_pipeline.corpus import Corpus, Piece, load_corpus
 from data_pipeline.dynamics import Filters
 from data_pipeline.encoding import Settings
 from data_pipeline.errors import UserError
+from data_pipeline.outputs import check_new, check_picture, save_picture
 from data_pipeline.rolls import RollSettings
 from data_pipeline.sources import CORPUS_NAMES
 from data_pipeline.splits import SPLITS
@@ -22,9 +24,24 @@ from data_pipeline.splits import SPLITS
 _MOST_GENRES = 12
 
 
-def prepare(source: str | Path, settings: Settings) -> str:
-    """Loads a corpus, which leaves it in the cache, and returns its description."""
-    return describe(load_corpus(source, settings))
+def prepare(
+    source: str | Path,
+    settings: Settings,
+    picture: str | Path | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Loads a corpus, which leaves it in the cache, and returns its description.
+
+    `picture` is where to draw its histograms of pitch and velocity.
+    """
+    drawn = [check_picture(Path(picture).expanduser())] if picture else []
+    check_new(drawn, [], overwrite)
+    corpus = load_corpus(source, settings)
+    for path in drawn:
+        from data_pipeline.histograms import draw_histograms  # Matplotlib is slow to load
+
+        save_picture(draw_histograms(corpus), path)
+    return describe(corpus)
 
 
 def describe(corpus: Corpus) -> str:
@@ -60,7 +77,8 @@ def describe(corpus: Corpus) -> str:
 
 def _figures(pieces: Sequence[Piece]) -> list[str]:
     steps = sum(piece.steps for piece in pieces)
-    sounding = sum(int(np.bitwise_count(piece.packed_roll).sum()) for piece in pieces)
+    down = (piece.packed_roll[:, : len(KEYS) // 8] for piece in pieces)  # not the clock's strikes
+    sounding = sum(int(np.bitwise_count(bits).sum()) for bits in down)
     minutes, seconds = divmod(round(sum(piece.seconds for piece in pieces)), 60)
     return [
         f"{len(pieces):,}",
@@ -71,9 +89,11 @@ def _figures(pieces: Sequence[Piece]) -> list[str]:
     ]
 
 
-def _define_flags() -> flags.FlagValues:
+def _flags() -> flags.FlagValues:
     own, default = flags.FlagValues(), RollSettings()
-    sources = f"a folder of MIDI files, a CSV manifest, or one of {', '.join(CORPUS_NAMES)}"
+    sources = (
+        f"a folder of MIDI files, a CSV manifest, a .mat file, or one of {', '.join(CORPUS_NAMES)}"
+    )
     flags.DEFINE_string("data", None, sources, flag_values=own)
     for name, meaning in {
         "keys": f"88, 64 or 49 (default {default.keys})",
@@ -86,15 +106,24 @@ def _define_flags() -> flags.FlagValues:
         "reads performances and not rolls, and lists the files that StyleNet's filters refuse"
     )
     flags.DEFINE_bool("dynamics", False, dynamics, flag_values=own)
+    clock = "makes rolls on the clock, with steps of this many milliseconds"
+    flags.DEFINE_integer("step_ms", None, clock, flag_values=own)
+    picture = "draws histograms of pitch and velocity: a .png, .svg or .pdf"
+    flags.DEFINE_string("picture", None, picture, flag_values=own)
+    flags.DEFINE_bool("overwrite", False, "replaces an existing picture", flag_values=own)
     return own
 
 
 def _main(own: flags.FlagValues) -> None:
     if own.data is None:
         raise UserError("--data is missing; try --data=chorales, or see --help")
-    settings = RollSettings(own.keys, own.steps_per_beat, own.downsample, own.ticks_per_beat)
-    print(prepare(own.data, Filters() if own.dynamics else settings))
+    settings: Settings = RollSettings(
+        own.keys, own.steps_per_beat, own.downsample, own.ticks_per_beat
+    )
+    if own.dynamics or own.step_ms is not None:
+        settings = Filters() if own.dynamics else ClockSettings(own.step_ms)
+    print(prepare(own.data, settings, own.picture, own.overwrite))
 
 
 if __name__ == "__main__":
-    run_command(_main, _define_flags(), __doc__)
+    run_command(_main, _flags(), __doc__)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from data_pipeline.errors import MidiError, UserError
 from data_pipeline.files import atomic_write
+from data_pipeline.new_midi import piano_midi
 from data_pipeline.notes import MAX_BEATS, Notes
 
 KEYBOARDS = {88: range(21, 109), 64: range(33, 97), 49: range(36, 85)}
@@ -62,20 +63,35 @@ def to_roll(notes: Notes, settings: RollSettings) -> Bool[np.ndarray, "T K"]:
     end = np.maximum(fine_step(notes.end_ticks, notes.end_beats), start + 1)
     beats = _divide_up(int(end.max(initial=0)), settings.steps_per_beat)
     steps = _divide_up(beats * settings.steps_per_beat, settings.downsample)
+    check_length(steps)
+    return fill_spans(
+        notes.pitch - settings.lowest_pitch,
+        start // settings.downsample,
+        (end - 1) // settings.downsample + 1,
+        (steps, settings.keys),
+    )
+
+
+def check_length(steps: int) -> None:
     if steps > MAX_STEPS:
         raise MidiError(
             f"too long: its roll would have {steps:,} steps and the limit is {MAX_STEPS:,}; "
             "use longer steps or cut the file into parts"
         )
-    key = notes.pitch - settings.lowest_pitch
-    kept = (key >= 0) & (key < settings.keys)
-    origin = key[kept] * steps
-    cells = _cover(
-        origin + start[kept] // settings.downsample,
-        origin + (end[kept] - 1) // settings.downsample + 1,
-        settings.keys * steps,
-    )
-    return np.ascontiguousarray(cells.reshape(settings.keys, steps).T)
+
+
+def fill_spans(
+    key: Int[np.ndarray, "N"],
+    start: Int[np.ndarray, "N"],
+    end: Int[np.ndarray, "N"],
+    shape: tuple[int, int],
+) -> Bool[np.ndarray, "T K"]:
+    """A roll that is true in each key's steps [start, end). Keys outside it are dropped."""
+    steps, keys = shape
+    kept = (key >= 0) & (key < keys)
+    origin = key[kept].astype(np.int64) * steps
+    cells = _cover(origin + start[kept], origin + end[kept], keys * steps)
+    return np.ascontiguousarray(cells.reshape(keys, steps).T)
 
 
 def downsample(roll: Bool[np.ndarray, "T K"], factor: int) -> Bool[np.ndarray, "t K"]:
@@ -97,8 +113,6 @@ def write_roll(
     beats_per_minute: float = 120.0,
 ) -> None:
     """Writes a roll made with `settings` as MIDI. Consecutive steps of a key become one note."""
-    import miditoolkit
-
     roll = np.asarray(roll)
     if roll.dtype != bool or roll.ndim != 2 or roll.shape[1] != settings.keys:
         raise UserError(
@@ -112,16 +126,9 @@ def write_roll(
     key, edge = np.diff(roll.T, prepend=False, append=False).nonzero()
     fine = edge * settings.downsample
     ticks = (2 * ticks_per_beat * fine + settings.steps_per_beat) // (2 * settings.steps_per_beat)
-    pitches = key[::2] + settings.lowest_pitch
-
-    piano = miditoolkit.Instrument(program=0)
-    for pitch, (start, end) in zip(pitches.tolist(), ticks.reshape(-1, 2).tolist(), strict=True):
-        piano.notes.append(miditoolkit.Note(velocity, pitch, start, max(end, start + 1)))
-    midi = miditoolkit.MidiFile(ticks_per_beat=ticks_per_beat)
-    midi.tempo_changes.append(miditoolkit.TempoChange(beats_per_minute, 0))
-    midi.instruments.append(piano)
+    notes = key[::2] + settings.lowest_pitch, ticks.reshape(-1, 2), velocity
     with atomic_write(Path(path)) as file:
-        midi.dump(file=file)
+        file.write(piano_midi(*notes, ticks_per_beat, beats_per_minute))
 
 
 def _cover(

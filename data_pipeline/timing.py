@@ -6,6 +6,7 @@ from jaxtyping import Float, Int
 from data_pipeline.events import TEMPO, Events
 
 DEFAULT_BEAT_SECONDS = 0.5  # 120 beats a minute, until the first tempo event
+_FAR_TICKS = 1 << 36  # past the end of any file that is read
 
 
 def beats_and_seconds(
@@ -19,6 +20,14 @@ def beats_and_seconds(
     assert events.ticks_per_second
     beats = _integrate(changes, 1 / beat_seconds, ticks) / events.ticks_per_second
     return beats, ticks / events.ticks_per_second
+
+
+def ticks_at(events: Events, seconds: Float[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:
+    """The nearest ticks to some times."""
+    changes, _ = tempo_map(events)
+    knots = np.append(changes, changes[-1] + _FAR_TICKS)
+    ticks = np.interp(seconds, beats_and_seconds(events, knots)[1], knots)
+    return np.rint(ticks).astype(np.int64)
 
 
 def tempo_map(events: Events) -> tuple[Int[np.ndarray, "C"], Float[np.ndarray, "C"]]:

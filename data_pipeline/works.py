@@ -34,9 +34,12 @@ class Work:
         """Reads the pitches in time order, each chord from the bottom up."""
         gaps = np.diff(notes.start_seconds, prepend=0).round(9)
         chord = (gaps > CHORD_SECONDS).cumsum()
-        pitches = (np.sort(chord << 7 | notes.pitch) & 127).astype(np.uint8)
+        return cls.of_pitches(np.sort(chord << 7 | notes.pitch) & 127)
+
+    @classmethod
+    def of_pitches(cls, pitches: Int[np.ndarray, "N"]) -> "Work":
         # A piece that is shorter than one sequence is filled up with a byte that is no pitch.
-        line = pitches.tobytes().ljust(SEQUENCE_LENGTH, b"\xff")
+        line = pitches.astype(np.uint8).tobytes().ljust(SEQUENCE_LENGTH, b"\xff")
         sequences = np.ndarray(len(line) - SEQUENCE_LENGTH + 1, "<u8", line, strides=1)
         hashes = np.sort(_scramble(sequences))
         return cls(hashes[np.concatenate([[True], hashes[1:] != hashes[:-1]])])

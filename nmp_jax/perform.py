@@ -25,6 +25,7 @@ from data_pipeline.dynamics.shaping import Shaping
 from data_pipeline.events import parse_events, read_bytes
 from data_pipeline.files import atomic_write
 from data_pipeline.notes import to_notes, with_velocities
+from data_pipeline.outputs import save_picture
 from nmp_jax import runtime
 from nmp_jax.performing import choices
 from nmp_jax.training.model_file import load_model
@@ -130,9 +131,7 @@ def _one(
     if job.picture:
         from nmp_jax.reporting.velocities import before_and_after
 
-        with atomic_write(job.picture) as file:
-            figure = before_and_after(job.source.name, notes, velocities)
-            figure.savefig(file, format=job.picture.suffix[1:].lower())
+        save_picture(before_and_after(job.source.name, notes, velocities), job.picture)
     return Performed(job.target, notes.velocity, velocities)
 
 

@@ -80,9 +80,10 @@ def _metrical_position(
 
 
 def controller(
-    events: Events, number: int
+    events: Events, number: int, channel: int | None = None
 ) -> tuple[Int[np.ndarray, "C"], UInt8[np.ndarray, "C+1"]]:
-    """When a controller changes on any channel, and its value after none, one, two… changes."""
-    (found,) = ((events.status & 0xF0 == CONTROL_CHANGE) & (events.data1 == number)).nonzero()
+    """When a controller changes on one or any channel, and its value after 0, 1, 2… changes."""
+    status = events.status & 0xF0 if channel is None else events.status - channel
+    (found,) = ((status == CONTROL_CHANGE) & (events.data1 == number)).nonzero()
     found = found[events.tick[found].argsort(kind="stable")]
     return events.tick[found], np.append(0, events.data2[found]).astype(np.uint8)

@@ -13,8 +13,7 @@ from jaxtyping import Bool
 from data_pipeline import MidiError, Notes, UserError
 from data_pipeline.events import MAX_FILE_BYTES
 from data_pipeline.listing import midi_names
-
-PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+from data_pipeline.outputs import check_new, check_picture
 
 
 def genre_shares(genre: str | Mapping[str, float], known: Collection[str]) -> dict[str, float]:
@@ -78,8 +77,7 @@ def plan(source: Path, target: Path, picture: Path | None) -> list[Job]:
     if not source.exists():
         raise UserError(f"{source} does not exist; check the path")
     if not source.is_dir():
-        if picture and picture.suffix.lower() not in PICTURE_SUFFIXES:
-            raise UserError(f"the picture {picture} should end in {' or '.join(PICTURE_SUFFIXES)}")
+        picture = picture and check_picture(picture)
         jobs = [Job(source, target / source.name if target.is_dir() else target, picture)]
     else:
         jobs = [
@@ -92,14 +90,8 @@ def plan(source: Path, target: Path, picture: Path | None) -> list[Job]:
             raise UserError(f"{target} is within the input folder; give an output outside it")
         if file := next((each for each in (target, picture) if each and each.is_file()), None):
             raise UserError(f"{file} is a file; give a folder, since the input is one")
-    sources = {_identity(job.source) for job in jobs}
-    for job in jobs:
-        if _identity(job.target) in sources or (job.picture and _identity(job.picture) in sources):
-            raise UserError(f"writing {job.target} would replace an input; give another output")
-        if job.target.exists() and not job.target.is_file():
-            raise UserError(f"{job.target} is a folder, pipe or device; give a file as the output")
-        if job.picture == job.target:
-            raise UserError(f"{job.target} is both the output and the picture; give two paths")
+    outputs = [path for job in jobs for path in (job.target, job.picture) if path]
+    check_new(outputs, [job.source for job in jobs], overwrite=True)  # see `check_replaceable`
     return jobs
 
 
@@ -113,8 +105,3 @@ def check_replaceable(target: Path, data: bytes, notes: Notes) -> None:
             return
     if size:
         raise MidiError(f"{target} holds something else; give another output, or add --overwrite")
-
-
-def _identity(path: Path) -> object:
-    """The same for all names of one file, through links and in any letter case."""
-    return (status.st_dev, status.st_ino) if path.exists() and (status := path.stat()) else path

@@ -1,0 +1,65 @@
+"""The benchmark rolls of Boulanger-Lewandowski, Bengio and Vincent (2012), as MATLAB files."""
+
+import hashlib
+import io
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from data_pipeline.cache import Record
+from data_pipeline.encoding import histograms
+from data_pipeline.errors import DataError
+from data_pipeline.listing import Entry
+from data_pipeline.rolls import KEYBOARDS, RollSettings
+from data_pipeline.splits import SPLITS
+from data_pipeline.works import Work
+
+MAX_FILE_BYTES = 256 << 20  # the largest of the four is 1 MB
+_KEYS = KEYBOARDS[88]
+_LAYOUT = "traindata, validdata and testdata, each a cell array of steps × 88 matrices of 0 and 1"
+
+
+def is_matlab(source: str | Path) -> bool:
+    return Path(source).suffix.lower() == ".mat" and not Path(source).expanduser().is_dir()
+
+
+def read_matlab(path: Path, settings: object) -> tuple[list[Entry], list[Record]]:
+    """The steps are the file's own; of the settings, only the keyboard applies."""
+    from scipy.io import loadmat, matlab
+
+    if not isinstance(settings, RollSettings):
+        raise DataError(f"{path} holds rolls, with no times or velocities; give MIDI files")
+    if not path.is_file():
+        raise DataError(f"{path.absolute()} does not exist; check the path")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DataError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB; cut it into parts")
+    names = {f"{split}data": split for split in SPLITS}
+    try:
+        content = loadmat(io.BytesIO(path.read_bytes()), variable_names=list(names))
+    except NotImplementedError:
+        raise DataError(f"{path} is in MATLAB's 7.3 format; save it with -v7") from None
+    except (matlab.MatReadError, ValueError, TypeError, IndexError, OSError, zlib.error):
+        raise DataError(f"{path} is damaged, or is not a MATLAB file; copy it again") from None
+    entries, records = [], []
+    for name, split in sorted(names.items()):
+        if name not in content:
+            raise DataError(f"{path} has no {name}; it should hold {_LAYOUT}")
+        for number, roll in enumerate(np.ravel(content[name]), 1):
+            if np.shape(roll)[1:] != (len(_KEYS),) or not np.isin(roll, (0, 1)).all():
+                raise DataError(f"{path}: {name}{{{number}}} is no roll; it should hold {_LAYOUT}")
+            entries.append(Entry(f"{split}/{number:05}", path, split))
+            records.append(_record(roll.astype(bool), settings))
+    return entries, records
+
+
+def _record(roll: np.ndarray, settings: RollSettings) -> Record:
+    _, struck = np.nonzero(np.diff(roll, axis=0, prepend=False) & roll)
+    lowest = settings.lowest_pitch - _KEYS.start
+    arrays = {
+        "packed_roll": np.packbits(roll[:, lowest : lowest + settings.keys], axis=1),
+        "work": Work.of_pitches(struck + _KEYS.start).hashes,
+        "histograms": histograms(struck + _KEYS.start, struck[:0]),
+    }
+    digest = hashlib.sha256(roll.tobytes()).hexdigest()
+    return Record(arrays, {"digest": digest, "notes": len(struck), "seconds": 0.0})
