@@ -30,8 +30,8 @@ from nmp_jax.training.held_out import load_for_scoring, unseen
 from nmp_jax.training.model_file import TrainedModel, bundled_models, load_model
 
 DYNAMICS_BASELINES = ("constant", "per_pitch")
-BASELINES = ("hold", "random", "semirandom", *DYNAMICS_BASELINES)
-FIXED_BY_TRAINING = ("model.", "data.keys", "data.window")
+BASELINES = ("hold", "random", "semirandom", "repeat", "silence", *DYNAMICS_BASELINES)
+FIXED_BY_TRAINING = ("model.", "data.keys", "data.window", "data.step_ms")
 
 logger = logging.getLogger("nmp_jax.evaluate")
 
@@ -46,7 +46,7 @@ def evaluate(
 
     Args:
         model: A work folder, a model file, or the name of a bundled model or a baseline.
-        data: A corpus's name, a folder or a manifest.
+        data: A corpus's name, a folder, a manifest or a `.mat` file.
         genre: Scores only the pieces of this genre. If the data has none of a dynamics model's
             genres, every piece is played in this one.
         overrides: Config changes, such as `"data.downsample=1"`.
@@ -87,6 +87,10 @@ def evaluate(
         task.check_fits(trained.params)
         return task.test_scores(trained.params, trained.calibration, scored)
     baselines = task.baseline_scores(scored)
+    if model not in baselines:
+        raise UserError(
+            f"{model} is no baseline on this time base; choose from {', '.join(baselines)}"
+        )
     return {"model": baselines[str(model)]} | baselines
 
 

@@ -18,7 +18,7 @@ from data_pipeline.command import run_command
 from nmp_jax import runtime
 from nmp_jax.config.command_line import default_workdir, define_run_flags, where_to_look
 from nmp_jax.config.loading import Overrides
-from nmp_jax.config.sweep import load_sweep
+from nmp_jax.config.sweep import SweepConfig, load_sweep
 from nmp_jax.training.work_folder import WorkFolder
 
 if TYPE_CHECKING:
@@ -40,6 +40,15 @@ def sweep(
         shard: `(i, n)` runs every n-th trial from the i-th, with no database.
     """
     resolved = load_sweep(config, data, overrides)
+    return _run(resolved, workdir or default_workdir(config, resolved.base), storage, shard)
+
+
+def _run(
+    resolved: SweepConfig,
+    workdir: str | os.PathLike[str],
+    storage: str | None,
+    shard: tuple[int, int],
+) -> "SweepResults":
     storage = storage or os.environ.get("NMP_JAX_STORAGE")
     if not 0 <= shard[0] < shard[1]:
         raise UserError(f"there is no shard {shard[0]} of {shard[1]}; count shards from 0")
@@ -51,7 +60,7 @@ def sweep(
         raise UserError(
             "TPE needs every result, so it cannot be sharded; use --storage, or sample at random"
         )
-    folder = WorkFolder(Path(workdir or default_workdir(config, resolved.base)).expanduser())
+    folder = WorkFolder(Path(workdir).expanduser())
     folder.check(resolved.settings())
 
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
@@ -65,11 +74,9 @@ def sweep(
 def _main(given: flags.FlagValues) -> None:
     if not (shard := re.fullmatch(r"(\d+)/(\d+)", given.shard)):
         raise UserError(f'--shard is "{given.shard}"; write it as 0/4 for the first of four')
-    base = load_sweep(given.config, given.data, given.set).base
-    workdir = given.workdir or default_workdir(given.config, base)
-    results = sweep(
-        given.config, given.data, workdir, given.set, given.storage, (int(shard[1]), int(shard[2]))
-    )
+    resolved = load_sweep(given.config, given.data, given.set)
+    workdir = given.workdir or default_workdir(given.config, resolved.base)
+    results = _run(resolved, workdir, given.storage, (int(shard[1]), int(shard[2])))
     print(results.leaderboard, end="\n\n")
     if results.table:
         from nmp_jax.search.winners import table_text

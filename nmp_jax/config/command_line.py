@@ -12,7 +12,9 @@ from data_pipeline.sources import CORPUS_NAMES
 from nmp_jax.config.loading import Overrides, load_config, parse_overrides, presets
 from nmp_jax.config.schema import Config
 
-DATA_HELP = f"A folder of MIDI files, a CSV manifest, or one of: {', '.join(CORPUS_NAMES)}."
+DATA_HELP = (
+    f"A folder of MIDI files, a CSV manifest, a .mat file, or one of: {', '.join(CORPUS_NAMES)}."
+)
 
 
 def define_run_flags() -> flags.FlagValues:

@@ -18,11 +18,13 @@ from pydantic import (
     model_validator,
 )
 
-from data_pipeline import KEYBOARDS, RollSettings
+from data_pipeline import KEYBOARDS, ClockSettings, RollSettings
+from data_pipeline.clock import COLUMNS, LONGEST_STEP_MS, SHORTEST_STEP_MS
 from data_pipeline.dynamics import Filters
 from data_pipeline.errors import UserError, nearest
 
 IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
+MOST_SEMITONES = 24
 MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits on the device
 
 
@@ -65,12 +67,18 @@ TASK_KEYS: dict[TaskName, tuple[str, ...]] = {  # every other key applies to bot
         "data.steps_per_beat",
         "data.downsample",
         "data.ticks_per_beat",
+        "data.step_ms",
         "data.window",
+        "data.stride",
+        "data.lost_share",
         "train.validate_windows",
         "eval.ranked_notes",
+        "eval.strike_precision",
+        "eval.detection_ms",
     ),
     "dynamics": ("data.only_four_four", "data.only_piano", "data.min_velocities", "eval.timing"),
 }
+_TRAINING_ONLY = ("data.stride", "data.lost_share")
 
 
 class Section(BaseModel):
@@ -91,6 +99,14 @@ class RecurrentConfig(Section):
     output_bias: Real = 0.0
 
 
+class EchoConfig(Section):
+    name: Literal["echo"]
+    cell: CellName = "gru"
+    units: Width = 96
+    layers: Depth = 4
+    memory: Annotated[Whole, Field(ge=64, le=65_536)] = 1024
+
+
 class StyleNetConfig(Section):
     name: Literal["stylenet"]
     units: Width = 176
@@ -108,6 +124,7 @@ class TouchConfig(Section):
 MODELS: dict[str, type[Section]] = {
     "feedforward": FeedforwardConfig,
     "recurrent": RecurrentConfig,
+    "echo": EchoConfig,
     "stylenet": StyleNetConfig,
     "touch": TouchConfig,
 }
@@ -129,6 +146,7 @@ def _model_kind(model: Any) -> str:
 ModelConfig = Annotated[
     Annotated[FeedforwardConfig, Tag("feedforward")]
     | Annotated[RecurrentConfig, Tag("recurrent")]
+    | Annotated[EchoConfig, Tag("echo")]
     | Annotated[StyleNetConfig, Tag("stylenet")]
     | Annotated[TouchConfig, Tag("touch")]
     | Annotated[OwnModelConfig, Tag("own")],
@@ -142,19 +160,38 @@ class DataConfig(Section):
     steps_per_beat: Annotated[Whole, Field(ge=1, le=960)] = 24
     downsample: Annotated[Whole, Field(ge=1, le=960)] = 12
     ticks_per_beat: Annotated[Whole, Field(ge=1, le=32_767)] | None = None
+    step_ms: Annotated[Whole, Field(ge=SHORTEST_STEP_MS, le=LONGEST_STEP_MS)] | None = None
     window: Annotated[Whole, Field(ge=1, le=256)] = 10
     run_length: Annotated[Whole, Field(ge=1, le=16_384)] = 100
-    transpose: Annotated[Whole, Field(ge=0, le=24)] = 5
+    stride: Annotated[Whole, Field(ge=1, le=256)] = 1
+    lost_share: Annotated[Real, Field(ge=0, le=0.5)] = 0.0
+    transpose: Annotated[Whole, Field(ge=0, le=MOST_SEMITONES)] = 5
     only_four_four: bool = True
     only_piano: bool = True
     min_velocities: Annotated[Whole, Field(ge=1, le=127)] = 20
+
+    @model_validator(mode="after")
+    def _time_base_fits(self) -> Self:
+        if self.step_ms and self.keys != ClockSettings.keys:
+            raise ValueError("a roll on the clock (data.step_ms) has every key; set data.keys=88")
+        if self.lost_share and not self.step_ms:
+            raise ValueError("data.lost_share applies only on the clock; set data.step_ms")
+        if self.run_length % self.stride:
+            raise ValueError("data.run_length should be a multiple of data.stride")
+        return self
+
+    @property
+    def columns(self) -> int:
+        return COLUMNS if self.step_ms else self.keys
 
     @property
     def filters(self) -> Filters:
         return Filters(self.only_four_four, self.only_piano, self.min_velocities)
 
     @property
-    def roll(self) -> RollSettings:
+    def roll(self) -> RollSettings | ClockSettings:
+        if self.step_ms:
+            return ClockSettings(self.step_ms)
         return RollSettings(self.keys, self.steps_per_beat, self.downsample, self.ticks_per_beat)
 
 
@@ -194,6 +231,8 @@ class ScanConfig(Section):
 
 class EvalConfig(Section):
     ranked_notes: Annotated[Whole, Field(ge=1, le=max(KEYBOARDS))] = 3
+    strike_precision: Annotated[Real, Field(gt=0, lt=1)] = 0.6
+    detection_ms: Annotated[Whole, Field(ge=0, le=1000)] = 40
     timing: Literal["as_played", "flat_tempo", "quantised"] = "as_played"
     metrics: Annotated[
         tuple[Annotated[str, _named(())], ...],
@@ -215,7 +254,7 @@ class Config(Section):
         return {
             key: operator.attrgetter(key)(self)
             for key in keys
-            if key.startswith("data.") or key == "eval.timing"
+            if (key.startswith("data.") and key not in _TRAINING_ONLY) or key == "eval.timing"
         }
 
     @property

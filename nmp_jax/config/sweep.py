@@ -38,6 +38,8 @@ HYPER_KEYS = (
     "data.transpose",
 )
 HOST_KEYS = ("train.epochs", "train.max_steps", "train.patience", "train.validate_steps")
+LOWER_IS_BETTER = {"loss", "mae", "mse", "error", "wrong"}
+HIGHER_IS_BETTER = {"auc", "f1", "precision", "recall", "consonance", "correlation"}
 
 Point = dict[str, Any]  # a value for each key of the space
 
@@ -69,6 +71,18 @@ class SearchConfig(Section):
     slots: Count | None = None
     workers: Count = 1
     memory_gb: Positive | None = None
+
+    @property
+    def resolved_direction(self) -> Literal["minimize", "maximize"]:
+        if self.direction != "auto":
+            return self.direction
+        words = set() if ":" in self.objective else set(self.objective.split("_"))
+        if not words & (LOWER_IS_BETTER | HIGHER_IS_BETTER):
+            raise ConfigError(
+                f"is a lower or a higher {self.objective} better? "
+                "Set sweep.direction to minimize or maximize"
+            )
+        return "minimize" if words & LOWER_IS_BETTER else "maximize"
 
 
 class _SweepSection(Section):

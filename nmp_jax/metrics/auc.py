@@ -3,6 +3,7 @@
 Pitches are never pooled. Where a pitch always or never sounds, the AUC is NaN.
 """
 
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,13 +60,18 @@ class HistogramAuc:
         actual: Bool[Array, "N *C"],
         real: Bool[ArrayLike, "N"],
     ) -> None:
-        cells = np.asarray(_histogram_cells(probabilities, actual))[np.asarray(real)]
+        cells = np.asarray(histogram_cells(probabilities, actual))[np.asarray(real)]
         np.add.at(self._bins.reshape(-1), cells.ravel(), 1)
 
     def result(self) -> Float[np.ndarray, "*C"]:
-        silent, sounding = np.moveaxis(self._bins.astype(np.float64), -1, 0)
-        wins = (sounding * (silent.cumsum(-1) - silent / 2)).sum(-1)
-        return ratio(wins, sounding.sum(-1) * silent.sum(-1), np.nan)
+        return binned_auc(self._bins.astype(np.float64))
+
+
+def binned_auc(bins: Float[np.ndarray, "*C bins 2"]) -> Float[np.ndarray, "*C"]:
+    """From each bin's counts of silent and of sounding cells."""
+    silent, sounding = np.moveaxis(bins, -1, 0)
+    wins = (sounding * (silent.cumsum(-1) - silent / 2)).sum(-1)
+    return ratio(wins, sounding.sum(-1) * silent.sum(-1), np.nan)
 
 
 def auc_accumulator(windows: int, shape: tuple[int, ...]) -> ExactAuc | HistogramAuc:
@@ -113,11 +119,15 @@ def _rank_sums(
     return (sounding * rank).sum(1), (sounding_last & 1).sum(1, jnp.int64)
 
 
-@jax.jit
-def _histogram_cells(
-    probabilities: Float[Array, "N *C"], actual: Bool[Array, "N *C"]
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def histogram_cells(
+    probabilities: Float[Array, "N *C"],
+    actual: Bool[Array, "N *C"],
+    bins: int = BINS,
+    logits: tuple[float, float] = (-LOGIT_RANGE, LOGIT_RANGE),
 ) -> Int[Array, "N C"]:
-    position = (jax.scipy.special.logit(probabilities) / LOGIT_RANGE + 1) * (BINS / 2)
-    cell = 2 * jnp.clip(position, 0, BINS - 1).astype(jnp.int32) + actual
+    """Where each cell is counted in a flattened [*C, bins, 2]."""
+    position = (jax.scipy.special.logit(probabilities) - logits[0]) * bins / (logits[1] - logits[0])
+    cell = 2 * jnp.clip(position, 0, bins - 1).astype(jnp.int32) + actual
     cell = cell.reshape(len(cell), -1)
-    return cell + 2 * BINS * jnp.arange(cell.shape[1])
+    return cell + 2 * bins * jnp.arange(cell.shape[1])

@@ -35,14 +35,14 @@ class Counts(NamedTuple):
     def f1(self) -> Float[np.ndarray, "..."]:
         return ratio(2 * self.hits, self.predicted + self.actual)
 
-    def auc(self, windows: int) -> Float[np.ndarray, "..."]:
+    def auc(self, windows: Any) -> Float[np.ndarray, "..."]:
         """The AUC of an on/off output: the mean of its true positive and negative rates."""
         false_positive_rate = ratio(self.predicted - self.hits, windows - self.actual, np.nan)
         return (ratio(self.hits, self.actual, np.nan) + 1 - false_positive_rate) / 2
 
 
 @jax.jit
-def count(predicted: Bool[Array, "N W K"], actual: Bool[Array, "N W K"]) -> Counts:
+def count(predicted: Bool[Array, "N *C"], actual: Bool[Array, "N *C"]) -> Counts:
     """Counts over the windows, for each horizon and pitch."""
     return Counts(
         *(jnp.sum(cells, 0, jnp.int32) for cells in (predicted & actual, predicted, actual))

@@ -4,17 +4,21 @@ from nmp_jax.models.base import Dropout, GapModel, slide
 from nmp_jax.models.baselines import BASELINES
 from nmp_jax.models.building import build_model
 from nmp_jax.models.dynamics import NoteInputs, NoteModel, StyleNet, Touch
+from nmp_jax.models.echo import Echo
 from nmp_jax.models.feedforward import Feedforward
 from nmp_jax.models.recurrent import RecurrentModel
+from nmp_jax.models.repeat import Repeat
 
 __all__ = [
     "BASELINES",
     "Dropout",
+    "Echo",
     "Feedforward",
     "GapModel",
     "NoteInputs",
     "NoteModel",
     "RecurrentModel",
+    "Repeat",
     "StyleNet",
     "Touch",
     "build_model",

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, Shaped, UInt32
 
-from data_pipeline import UserError
+from data_pipeline import UserError, clock
+from nmp_jax.config.loading import ConfigError
 from nmp_jax.config.schema import ScanConfig
 from nmp_jax.models.dense_product import cpu_dot_general
 from nmp_jax.scan import product_dtype
@@ -61,9 +62,23 @@ class GapModel(nn.Module):
     Training, evaluation and streaming all call this one function, with different chunk lengths.
     """
 
-    keys: int
+    keys: int  # the roll's columns
     window: int
     scan: ScanConfig
+
+    @property
+    def planes(self) -> int:
+        return planes_of(self.keys)
+
+    @property
+    def extra_lead_in(self) -> int:
+        """How many steps more `start` gets in training, where runs begin inside a piece."""
+        return 0
+
+    @property
+    def step_cost(self) -> int:
+        """The size of a prediction's activations beside the thesis's, to size a CPU's blocks."""
+        return 1
 
     def start(self, lead_in: Float[Array, "W-1 B K"]) -> State:
         """The state after the steps that come before a piece's first prediction."""
@@ -75,8 +90,40 @@ class GapModel(nn.Module):
         """The new state, and for each step the logits of the `window` steps that follow it."""
         raise NotImplementedError
 
+    def predict_every(
+        self, state: State, steps: Float[Array, "T B K"], dropout: Dropout, every: int
+    ) -> tuple[State, Float[Array, "T/every B W K"]]:
+        """As a call, with logits only after the last of each `every` steps."""
+        state, logits = self(state, steps, dropout)
+        return state, logits[every - 1 :: every]
+
+    @nn.nowrap
+    def fresh_parameters(self, key: Key[Array, ""]) -> Any:
+        """Also checks the shape of the logits."""
+        steps = jnp.zeros((self.window + 1, 1, self.keys))
+
+        def first_call(model: GapModel) -> tuple[State, Array]:
+            return model(model.start(steps[:-2]), steps[-2:], Dropout())
+
+        (_, logits), variables = self.init_with_output(key, method=first_call)
+        if logits.shape != (expected := (2, 1, self.window, self.keys)):
+            raise ConfigError(
+                f"{type(self).__name__} gave logits of shape {logits.shape} for 2 steps of "
+                f"1 sequence; return [steps, batch, window, keys], here {expected}"
+            )
+        return variables.get("params", {})
+
+    @nn.nowrap
+    def in_planes(self, steps: Shaped[Array, "*A K"]) -> Shaped[Array, "*A planes K/planes"]:
+        return steps.reshape(*steps.shape[:-1], self.planes, self.keys // self.planes)
+
     def dense(self, units: int, name: str, bias: float = 0.0) -> nn.Dense:
         return dense(self.scan, units, name, bias)
+
+
+def planes_of(columns: int) -> int:
+    """Columns for each key: on the clock, one for down and one for struck."""
+    return 2 if columns == clock.COLUMNS else 1
 
 
 def dense(scan: ScanConfig, units: int, name: str, bias: float = 0.0) -> nn.Dense:
@@ -99,10 +146,14 @@ def check_fits(init: Callable[[Key[Array, ""]], Any], params: Any, name: str) ->
         raise UserError(f"the weights do not fit {name}; restore the code that it was trained with")
 
 
-def windows_of(steps: Shaped[Array, "T+W-1 B K"], window: int) -> Shaped[Array, "T B W K"]:
-    """Every stretch of `window` consecutive steps."""
+def windows_of(
+    steps: Shaped[Array, "T+W-1 B K"], window: int, every: int = 1
+) -> Shaped[Array, "T/every B W K"]:
+    """The last of each `every` stretches of `window` consecutive steps."""
     length = len(steps) - window + 1
-    return jnp.stack([steps[offset : offset + length] for offset in range(window)], 2)
+    return jnp.stack(
+        [steps[first : first + length][every - 1 :: every] for first in range(window)], 2
+    )
 
 
 def slide(

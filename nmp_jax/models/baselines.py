@@ -15,6 +15,10 @@ def hold(key: Key[Array, ""], heard: Bool[Array, "W K"]) -> Bool[Array, "W K"]:
     return jnp.broadcast_to(heard[-1], heard.shape)
 
 
+def silence(key: Key[Array, ""], heard: Bool[Array, "W K"]) -> Bool[Array, "W K"]:
+    return jnp.zeros_like(heard)
+
+
 def random(key: Key[Array, ""], heard: Bool[Array, "W K"]) -> Bool[Array, "W K"]:
     """Draws from the whole keyboard."""
     return _draw(key, jnp.ones(heard.shape[1], bool), len(heard))

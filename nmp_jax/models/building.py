@@ -11,16 +11,22 @@ from nmp_jax.config.own_code import import_named
 from nmp_jax.config.schema import Config
 from nmp_jax.models.base import GapModel
 from nmp_jax.models.dynamics.touch import NoteModel, Touch
+from nmp_jax.models.echo import Echo
 from nmp_jax.models.feedforward import Feedforward
 from nmp_jax.models.recurrent import RecurrentModel
 from nmp_jax.scan import CELLS, Cell
 
-MODELS: dict[str, type] = {"feedforward": Feedforward, "recurrent": RecurrentModel, "touch": Touch}
+MODELS: dict[str, type] = {
+    "feedforward": Feedforward,
+    "recurrent": RecurrentModel,
+    "echo": Echo,
+    "touch": Touch,
+}
 Model = TypeVar("Model", GapModel, NoteModel)
 
 
 def build_model(config: Config) -> GapModel:
-    return _build(GapModel, config, config.data.keys, config.data.window, config.scan)
+    return _build(GapModel, config, config.data.columns, config.data.window, config.scan)
 
 
 def build_note_model(config: Config) -> NoteModel:

@@ -38,7 +38,7 @@ class Sweep:
         sweep = cls(config, space := SearchSpace(config), folder)
         points = config.probes()
         if space.group_count <= MOST_BUILT:
-            points += space.plan() or []
+            points += space.plan or []
         if space.group_count == math.inf:
             logger.warning(
                 "a range in sweep.space changes the program, so each trial compiles its own; "

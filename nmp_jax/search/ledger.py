@@ -93,7 +93,7 @@ class Ledger:
             ]
         self._study_ids = [storage.trials.get_study_id_from_name(name) for name in names]
         self._seen, self._taken = [0] * len(names), set[int]()
-        self._plan = space.plan()
+        self._plan = space.plan
         self._waiting: dict[Group | None, collections.deque[int]] = collections.defaultdict(
             collections.deque
         )

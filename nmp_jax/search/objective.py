@@ -13,9 +13,6 @@ from nmp_jax.tasks import Problem
 from nmp_jax.training.population import Population
 from nmp_jax.training.step import Progress
 
-LOWER_IS_BETTER = {"loss", "mae", "mse", "error"}
-HIGHER_IS_BETTER = {"auc", "f1", "precision", "recall", "consonance", "correlation"}
-
 
 class Objective(NamedTuple):
     name: str
@@ -32,14 +29,7 @@ class Objective(NamedTuple):
             known = [key for key, value in scores.items() if isinstance(value, float | None)]
             if name not in known:
                 raise ConfigError(f'sweep.objective is "{name}"; {nearest(name, known)}')
-        if search.direction != "auto":
-            return cls(name, search.direction)
-        words = set() if ":" in name else set(name.split("_"))
-        if not words & (LOWER_IS_BETTER | HIGHER_IS_BETTER):
-            raise ConfigError(
-                f"is a lower or a higher {name} better? Set sweep.direction to minimize or maximize"
-            )
-        return cls(name, "minimize" if words & LOWER_IS_BETTER else "maximize")
+        return cls(name, search.resolved_direction)
 
     def measure(self, population: Population, slot: int, progress: Progress) -> float:
         if self.name == "loss":

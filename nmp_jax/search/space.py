@@ -1,5 +1,6 @@
 """Which point each trial gets, which variant it competes in, and which program runs it."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -27,6 +28,7 @@ class SearchSpace:
     def variant_of(self, number: int) -> int:
         return number % len(self.variants)
 
+    @functools.cached_property
     def plan(self) -> list[Point] | None:
         """Every trial's point, unless points depend on results. More trials extend the list."""
         search = self.sweep.search

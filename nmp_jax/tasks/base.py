@@ -96,6 +96,10 @@ class Task(abc.ABC):
     def example(self, params: Tree, validation: Dataset) -> Tree:
         """A short prediction beside the truth, to draw."""
 
+    @abc.abstractmethod
+    def showcase(self, params: Tree, calibration: Scores, pieces: Sequence[Piece]) -> list[Scores]:
+        """A few predictions on test pieces, to be kept with the scores."""
+
     def check_fits(self, params: Tree) -> None:
         """Refuses stored weights that the model's code no longer matches."""
         check_fits(self.init, params, self.config.model.name)

@@ -9,6 +9,7 @@ from nmp_jax.config.schema import Config, StyleNetConfig
 from nmp_jax.tasks.base import Dataset, Scores, Task
 from nmp_jax.tasks.dynamics.note_runs import NoteRuns
 from nmp_jax.tasks.dynamics.style_chunks import StyleChunks
+from nmp_jax.tasks.gap_filling.live import LiveGapFilling
 from nmp_jax.tasks.gap_filling.task import GapFilling
 
 logger = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 def make_task(config: Config, calibration: Scores | None = None) -> Task:
     """The task of the config's model. Dynamics needs a model's `calibration`, for its genres."""
     if config.task == "gap_filling":
-        return GapFilling(config)
+        return LiveGapFilling(config) if config.data.step_ms else GapFilling(config)
     assert calibration, "the genres shape a dynamics model"
     kind = StyleChunks if isinstance(config.model, StyleNetConfig) else NoteRuns
     return kind(config, Habits(**calibration))

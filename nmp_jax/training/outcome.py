@@ -60,4 +60,5 @@ def final_results(
             "parameters": parameter_count(model.params),
         },
         "test_pieces": [piece.name for piece in tested],
+        "examples": task.showcase(model.params, model.calibration, tested),
     }

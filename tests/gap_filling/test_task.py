@@ -9,7 +9,6 @@ from nmp_jax.config import load_config
 from nmp_jax.evaluate import evaluate
 from nmp_jax.models import Dropout
 from nmp_jax.tasks import Hyper, make_task
-from nmp_jax.tasks.gap_filling import task as task_module
 from nmp_jax.tasks.gap_filling import windows
 from nmp_jax.tasks.gap_filling.loss import cross_entropy
 from nmp_jax.tasks.shuffling import shuffled
@@ -45,7 +44,7 @@ def test_an_epoch_holds_every_window_once_and_the_next_is_in_another_order(piece
 
     @jax.jit
     def batch(arrays, step):
-        (runs, _), _ = task.draw(arrays, hyper, step, np.arange(data.rows + 2))
+        (runs, *_), _ = task.draw(arrays, hyper, step, np.arange(data.rows + 2))
         block = windows.read_block(arrays.bits, runs, 16, 3, 49)
         return jax.numpy.concatenate([block.heard, block.targets], 2), block.real
 
@@ -62,18 +61,11 @@ def test_an_epoch_holds_every_window_once_and_the_next_is_in_another_order(piece
 def test_a_batch_has_one_transposition_from_the_whole_range(pieces):
     task = make_task(load_config(None, TINY))
     arrays, hyper = jax.device_put(task.training_set(pieces).arrays), Hyper.of(task.config)
-    (_, shifts), _ = jax.jit(jax.vmap(lambda step: task.draw(arrays, hyper, step, np.arange(8))))(
-        np.arange(200)
-    )
+    (_, shifts, _), _ = jax.jit(
+        jax.vmap(lambda step: task.draw(arrays, hyper, step, np.arange(8)))
+    )(np.arange(200))
     assert (shifts == shifts[:, :1]).all()
     assert set(np.asarray(shifts).ravel()) == set(range(-5, 6))
-
-
-def test_transposition_drops_notes_that_leave_the_keyboard():
-    steps = np.zeros((2, 2, 5), bool)
-    steps[0, :, 4] = steps[1, :, 0] = True
-    moved = windows.transposed(steps, np.array([2, -1]))
-    assert np.argwhere(moved).tolist() == [[0, 1, 3], [1, 0, 2]]
 
 
 def test_the_loss_and_its_gradient_equal_optax():
@@ -95,14 +87,14 @@ def test_a_capped_validation_set_has_exactly_that_many_windows(pieces):
     assert task.validation_set(pieces).arrays.runs.length.sum() == 101
 
 
-def test_scores_equal_those_of_each_piece_run_alone(pieces, monkeypatch):
-    monkeypatch.setattr(task_module, "CHUNK", 8)  # so that state is carried, and lanes are reused
+def test_scores_equal_those_of_each_piece_run_alone(pieces):
     pieces = pieces * 7
     task = make_task(
         load_config(
             None, TINY | {"eval.metrics": "tests.own_code:brier", "scan.precision": "float32"}
         )
     )
+    task.reader.chunk = task.repeater.chunk = 8  # so that state is carried, and lanes are reused
     params = jax.jit(task.init)(jax.random.key(0))
 
     @jax.jit

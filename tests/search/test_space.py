@@ -30,9 +30,9 @@ def ledger(space, folder, shard=(0, 1)):
 
 def test_a_grid_has_each_point_once_and_is_not_pruned(space):
     grid = space(sampler="grid", space={"model": {"cell": ["gru", "rnn"]}, "train.seed": [1, 2, 3]})
-    points = sorted((point["model.cell"], point["train.seed"]) for point in grid.plan())
+    points = sorted((point["model.cell"], point["train.seed"]) for point in grid.plan)
     assert points == [(cell, seed) for cell in ("gru", "rnn") for seed in (1, 2, 3)]
-    assert len(set(map(grid.group_of, grid.plan()))) == 2
+    assert len(set(map(grid.group_of, grid.plan))) == 2
     assert not grid.sweep.prunes
 
 
@@ -41,11 +41,11 @@ def test_random_points_follow_their_ranges_and_extend_with_the_budget(space):
         "data.transpose": {"low": 0, "high": 2},
         "train.dropout": {"low": 0, "high": 0.5},
     }
-    plan = space(trials=300, space=ranges).plan()
+    plan = space(trials=300, space=ranges).plan
     assert (
         plan[:20]
-        == space(trials=20, space=ranges).plan()
-        != space(trials=20, seed=1, space=ranges).plan()
+        == space(trials=20, space=ranges).plan
+        != space(trials=20, seed=1, space=ranges).plan
     )
     assert 70 < sum(point["train.learning_rate"] < 1e-3 for point in plan) < 130
     assert {point["data.transpose"] for point in plan} == {0, 1, 2}
@@ -54,7 +54,7 @@ def test_random_points_follow_their_ranges_and_extend_with_the_budget(space):
 
 def test_a_range_for_a_users_model_is_whole_only_if_both_bounds_are(space):
     ranges = {"model.mix": {"low": 0, "high": 0.9}, "model.depth": {"low": 1, "high": 2}}
-    plan = space(["model.name=mine:Net"], trials=20, space=ranges).plan()
+    plan = space(["model.name=mine:Net"], trials=20, space=ranges).plan
     assert len({point["model.mix"] for point in plan}) == 20
     assert {point["model.depth"] for point in plan} == {1, 2}
 

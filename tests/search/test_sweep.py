@@ -137,7 +137,7 @@ def test_variants_get_their_own_winners_fresh_seeds_and_a_table(chords, tmp_path
     assert [row["state"] for row in results.trials] == ["complete"] * 4 + ["diverged"] * 2
     assert all(row["value_sd"] > 0 for row in results.trials[:4])
     table = read_csv(folder / "table.csv")
-    assert [row["predictor"] for row in table[2:]] == ["hold", "random", "semirandom"]
+    assert [row["predictor"] for row in table[2:]] == ["hold", "random", "repeat", "semirandom"]
     for cell, row in zip(space["model.cell"], table, strict=False):
         rivals = [trial for trial in results.trials[:4] if trial["model.cell"] == cell]
         winner = max(rivals, key=lambda trial: trial["value"])["trial"]

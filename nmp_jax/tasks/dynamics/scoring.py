@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -11,6 +12,7 @@ from data_pipeline.dynamics import TIMINGS, Performance
 from data_pipeline.dynamics.habits import Habits, performance_of
 from data_pipeline.dynamics.matrices import cell_owners
 from data_pipeline.dynamics.shaping import Shaping, as_written
+from nmp_jax.metrics.bootstrap import for_json, intervals
 from nmp_jax.metrics.velocity import HEADLINES, held_matrix_loss, mean_over_pieces, velocity_scores
 from nmp_jax.models.dynamics.players import Rendition
 from nmp_jax.tasks.base import Scores
@@ -102,7 +104,9 @@ def _summary(pieces: Sequence[Piece], rows: Sequence[Row]) -> Scores:
     def of(chosen: Sequence[int]) -> Scores:
         notes = sum(len(performance_of(pieces[index])) for index in chosen)
         means = mean_over_pieces([rows[index] for index in chosen])
-        return {"pieces": len(chosen), "notes": notes} | means
+        values = {name: np.array([rows[index][name] for index in chosen]) for name in HEADLINES}
+        bounds = intervals(jax.tree.map(lambda each: each / len(chosen), values), dict)
+        return {"pieces": len(chosen), "notes": notes} | means | {"intervals": for_json(bounds)}
 
     genres = {
         genre: of([index for index, piece in enumerate(pieces) if piece.genre == genre])

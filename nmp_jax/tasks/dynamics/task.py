@@ -15,6 +15,7 @@ from data_pipeline.dynamics.habits import Habits, performance_of
 from data_pipeline.dynamics.shaping import as_written
 from nmp_jax.config.own_code import import_named
 from nmp_jax.config.schema import Config
+from nmp_jax.metrics.bootstrap import for_json
 from nmp_jax.models import Dropout
 from nmp_jax.models.dynamics.players import Player
 from nmp_jax.tasks.base import Dataset, Loss, Scores, Task, Tree
@@ -71,8 +72,19 @@ class Dynamics(Task):
         return self.scorer.baselines(pieces)
 
     def example(self, params: Tree, validation: Dataset) -> list[Played]:
+        return self._openings(params, validation.pieces)
+
+    def showcase(self, params: Tree, calibration: Scores, pieces: Sequence[Piece]) -> list[Scores]:
+        columns = ("pitch", "start_seconds", "end_seconds", "velocity")
+        return [
+            {"piece": name, "predicted": for_json(predicted)}
+            | {column: getattr(notes, column).round(3).tolist() for column in columns}
+            for name, notes, predicted in self._openings(params, pieces)
+        ]
+
+    def _openings(self, params: Tree, pieces: Sequence[Piece]) -> list[Played]:
         """The shortest piece of each of the first few genres."""
-        by_length = sorted(validation.pieces, key=lambda piece: -piece.note_count)
+        by_length = sorted(pieces, key=lambda piece: -piece.note_count)
         shortest = {piece.genre: piece for piece in by_length}
         return [self._played(params, shortest[genre]) for genre in sorted(shortest)[:EXAMPLES]]
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,12 +12,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from nmp_jax.config.loading import ConfigError
-from nmp_jax.metrics import Counts, auc_accumulator, consonance, count, ranks
+from nmp_jax.metrics import auc_accumulator, ranks
+from nmp_jax.metrics.bootstrap import for_json
 from nmp_jax.metrics.counts import ratio
 from nmp_jax.metrics.thresholds import SIMPLE_THRESHOLD
-from nmp_jax.models import BASELINES
+from nmp_jax.models.baselines import Baseline
 from nmp_jax.tasks.base import Scores
-from nmp_jax.tasks.gap_filling.windows import Block
+from nmp_jax.tasks.gap_filling.loss import cross_entropy
+from nmp_jax.tasks.gap_filling.tallies import ByPiece, CoarseRanking, auc_scores, note_scores
+from nmp_jax.tasks.gap_filling.windows import Block, Runs
 
 OwnMetrics = Mapping[str, Callable[[np.ndarray, np.ndarray], ArrayLike]]
 
@@ -27,24 +31,36 @@ class Prediction(NamedTuple):
     probabilities: Float[Array, "N W K"]
     actual: Bool[Array, "N W K"]
     real: Bool[Array, "N"]
+    place: Int[Array, "N"]  # the first predicted step, in the joined pieces
+    lane_pieces: Int[Array, "B"]  # the number of the piece in each lane
     loss: Float[Array, ""]
+    frame_loss: Float[Array, ""]  # of the first predicted steps, summed over windows and columns
 
     @classmethod
     def of(
-        cls, block: Block, logits: Float[Array, "T B W K"], loss: Float[Array, ""]
+        cls, block: Block, runs: Runs, logits: Float[Array, "T B W K"], loss: Float[Array, ""]
     ) -> "Prediction":
         probabilities = jax.nn.sigmoid(logits.astype(jnp.float32))
+        ends = block.every * jnp.arange(1, len(logits) + 1)[:, None]
+        first = cross_entropy(logits[:, :, :1], block.targets[:, :, :1], block.real)
         return cls(
-            _listed(block, probabilities), _listed(block, block.targets), block.real.ravel(), loss
+            _listed(block, probabilities),
+            _listed(block, block.targets),
+            block.real.ravel(),
+            (runs.first + ends + block.window - 1).ravel(),
+            runs.piece,
+            loss,
+            first * logits.shape[-1],
         )
 
+    @property
+    def piece(self) -> Int[np.ndarray, "N"]:
+        return np.resize(np.asarray(self.lane_pieces), len(self.real))
 
-class Tally(NamedTuple):
-    """What one way of turning notes on has done so far."""
-
-    counts: Counts  # [W, K]
-    consonance: Any  # [W], summed over the steps that have a true note
-    sounding_steps: Any  # [W]
+    def of_first(self, columns: int) -> "Prediction":
+        return self._replace(
+            probabilities=self.probabilities[..., :columns], actual=self.actual[..., :columns]
+        )
 
 
 def score_model(
@@ -54,46 +70,54 @@ def score_model(
     ranked_notes: int | None,
     own_metrics: OwnMetrics,
 ) -> Scores:
-    """Scores at `threshold`, and under the thesis's other rules if `ranked_notes` is given."""
-    windows = shape[0]
+    """Scores at `threshold`. With `ranked_notes`, also under the other rules, with intervals."""
+    windows, tested = shape[0], ranked_notes is not None
     ranking, sums = auc_accumulator(windows, shape[1:]), _Sums()
-    for probabilities, actual, real, loss in predictions:
+    tallies, coarse = defaultdict[str, ByPiece](ByPiece), CoarseRanking(shape[1:])
+    for block in predictions:
+        probabilities, actual, real = block[:3]
         notes = {"validation": _above(probabilities, threshold)}
         if ranked_notes is not None:
             notes["simple"] = _above(probabilities, SIMPLE_THRESHOLD)
             notes |= _most_probable(probabilities, actual, real, ranked_notes)
-        tallies = {rule: _tally(on, actual) for rule, on in notes.items()}
+            coarse.add(probabilities, actual, real, block.piece)
+        for rule, on in notes.items():
+            tallies[rule].add(on, actual, real, block.lane_pieces)
         ranking.add(probabilities, actual, real)
-        sums.add((tallies, loss, _own_sums(own_metrics, probabilities, actual, real)))
-    tallies, loss, own = sums.total
-    main = _note_scores(tallies.pop("validation"), windows)
-    scores = {"windows": windows, "loss": float(loss / windows), "threshold": threshold}
-    scores |= _auc_scores(ranking.result(), ranking.method) | main | _own_means(own)
-    return scores | {
-        "rules": {rule: _note_scores(tally, windows) for rule, tally in tallies.items()}
-    }
+        sums.add(
+            (block.loss, block.frame_loss, _own_sums(own_metrics, probabilities, actual, real))
+        )
+    loss, frame_loss, own = sums.total
+    main, heat_map = tallies.pop("validation"), ranking.result()
+    scores: Scores = {"windows": windows, "loss": float(loss / windows), "threshold": threshold}
+    scores |= {"frame_loss": float(frame_loss / windows), "auc_method": ranking.method}
+    scores |= for_json(auc_scores(heat_map) | note_scores(main.total)) | _own_means(own)
+    scores["rules"] = {rule: for_json(note_scores(each.total)) for rule, each in tallies.items()}
+    if tested:
+        scores["intervals"] = for_json(main.intervals() | coarse.intervals(heat_map))
+    return scores
 
 
 def score_baselines(
-    blocks: Iterable[tuple[Block, Int[Array, "B"]]], seed: int, own_metrics: OwnMetrics
+    blocks: Iterable[tuple[Block, Prediction]],
+    baselines: Mapping[str, Baseline],
+    seed: int,
+    own_metrics: OwnMetrics,
 ) -> dict[str, Scores]:
-    """Each block comes with the first step of each of its runs, which seeds the random fillers."""
-    sums = _Sums()
-    for block, first in blocks:
-        notes, actual, real = _fill(block, first, np.uint32(seed))
-        tallies = {
-            name: (_tally(on, actual), _own_sums(own_metrics, on, actual, real))
-            for name, on in notes.items()
-        }
-        sums.add((tallies, np.count_nonzero(real)))
-    tallies, total = sums.total
-    windows = int(total)
+    """Each block comes with what the `repeat` baseline makes of it."""
+    tallies, sums = defaultdict[str, ByPiece](ByPiece), _Sums()
+    for block, repeated in blocks:
+        notes = _fill(tuple(baselines.items()), block, repeated, np.uint32(seed))
+        actual, real = repeated.actual, repeated.real
+        for name, on in notes.items():
+            tallies[name].add(on, actual, real, repeated.lane_pieces)
+        sums.add({name: _own_sums(own_metrics, on, actual, real) for name, on in notes.items()})
     return {
-        name: {"windows": windows}
-        | _auc_scores(tally.counts.auc(windows), "exact")
-        | _note_scores(tally, windows)
-        | _own_means(own)
-        for name, (tally, own) in tallies.items()
+        name: {"windows": int(each.total.windows), "auc_method": "exact"}
+        | for_json(auc_scores(each.total.auc) | note_scores(each.total))
+        | _own_means(sums.total[name])
+        | {"intervals": for_json(each.intervals())}
+        for name, each in tallies.items()
     }
 
 
@@ -145,42 +169,20 @@ def _most_probable(
     }
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _fill(
-    block: Block, first: Int[Array, "B"], seed: Int[Array, ""]
-) -> tuple[dict[str, Bool[Array, "N W K"]], Bool[Array, "N W K"], Bool[Array, "N"]]:
-    place = first + jnp.arange(len(block.real))[:, None]
+    baselines: tuple[tuple[str, Baseline], ...],
+    block: Block,
+    repeated: Prediction,
+    seed: Int[Array, ""],
+) -> dict[str, Bool[Array, "N W K"]]:
+    place = repeated.place.reshape(block.real.shape) - block.window
     keys = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed))))(place)
+    heard = block.heard[..., : repeated.actual.shape[-1]]
     notes = {
-        name: _listed(block, jax.vmap(jax.vmap(fill))(keys, block.heard))
-        for name, fill in BASELINES.items()
+        name: _listed(block, jax.vmap(jax.vmap(fill))(keys, heard)) for name, fill in baselines
     }
-    return notes, _listed(block, block.targets), block.real.ravel()
-
-
-@jax.jit
-def _tally(on: Bool[Array, "N W K"], actual: Bool[Array, "N W K"]) -> Tally:
-    steps = consonance(on, actual)
-    return Tally(count(on, actual), jnp.nansum(steps, 0), jnp.isfinite(steps).sum(0))
-
-
-def _note_scores(tally: Tally, windows: int) -> Scores:
-    counts = tally.counts.pooled(axis=1)
-    by_horizon = {
-        "precision": counts.precision,
-        "recall": counts.recall,
-        "f1": counts.f1,
-        "notes_per_step": counts.predicted / windows,
-        "consonance": ratio(tally.consonance, tally.sounding_steps, np.nan),
-    }
-    means = {f"mean_{name}": _mean(values) for name, values in by_horizon.items()}
-    return {name: _for_json(values) for name, values in (means | by_horizon).items()}
-
-
-def _auc_scores(heat_map: Float[np.ndarray, "W K"], method: str) -> Scores:
-    curve = _mean(heat_map)
-    arrays = {"mean_auc": _mean(curve), "auc": curve, "auc_heat_map": heat_map}
-    return {"auc_method": method} | {name: _for_json(values) for name, values in arrays.items()}
+    return notes | {"repeat": repeated.probabilities > SIMPLE_THRESHOLD}
 
 
 def _own_sums(
@@ -204,14 +206,4 @@ def _own_sums(
 
 
 def _own_means(sums: Mapping[str, tuple[float, int]]) -> Scores:
-    return {name: _for_json(ratio(*pair, np.nan)) for name, pair in sums.items()}
-
-
-def _mean(values: Float[np.ndarray, "*A L"]) -> Float[np.ndarray, "*A"]:
-    """The mean of the defined values along the last axis."""
-    return ratio(np.nansum(values, -1), np.isfinite(values).sum(-1), np.nan)
-
-
-def _for_json(values: Float[np.ndarray, "..."]) -> Any:
-    """Nested lists, with None for what is undefined."""
-    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
+    return {name: for_json(ratio(*pair, np.nan)) for name, pair in sums.items()}

@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, Shaped, UInt8
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key, UInt8
 
 from data_pipeline import Piece
-from nmp_jax.models.base import windows_of
+from data_pipeline.clock import LOST
+from nmp_jax.config.schema import MOST_SEMITONES
+from nmp_jax.models.base import planes_of, windows_of
+
+_SLOT = 16  # steps, of which one burst takes some or all
+_MEAN_BURST = sum(size * np.log1p(1 / size) for size in range(1, _SLOT + 1)) / np.log(_SLOT + 1)
 
 
 class Runs(NamedTuple):
@@ -22,7 +28,12 @@ class Runs(NamedTuple):
 
     first: Any  # step of the joined pieces at which the run's first window starts
     length: Any  # in windows; 0 is padding
-    opens_piece: Any
+    piece_start: Any
+    piece: Any  # its number
+
+    @property
+    def opens_piece(self) -> Any:
+        return self.first == self.piece_start
 
 
 class Rolls(NamedTuple):
@@ -30,32 +41,42 @@ class Rolls(NamedTuple):
     runs: Runs
 
 
-class Block(NamedTuple):
-    """B runs side by side."""
+@struct.dataclass
+class Block:
+    """B runs side by side. A prediction is made from the last of each `every` windows."""
 
-    steps: Bool[Array, "T+2W-1 B K"]
-    real: Bool[Array, "T B"]
-
-    @property
-    def window(self) -> int:
-        return (len(self.steps) - len(self.real) + 1) // 2
-
-    @property
-    def lead_in(self) -> Shaped[Array, "W-1 B K"]:
-        return self.steps[: self.window - 1].astype(jnp.float32)
+    steps: Bool[Array, "extra+T+2W-1 B K"]
+    real: Bool[Array, "T/every B"]
+    window: int = struct.field(pytree_node=False)
+    every: int = struct.field(pytree_node=False)
+    lost: Bool[Array, "extra+T+2W-1 B"] | None = None  # to the model; the targets stay whole
 
     @property
-    def inputs(self) -> Shaped[Array, "T B K"]:
+    def lead_in(self) -> Float[Array, "extra+W-1 B K"]:
+        return self._received[: self._first_input]
+
+    @property
+    def inputs(self) -> Float[Array, "T B K"]:
         """The last heard step of each window."""
-        return self.steps[self.window - 1 : -self.window].astype(jnp.float32)
+        return self._received[self._first_input : -self.window]
 
     @property
-    def heard(self) -> Bool[Array, "T B W K"]:
-        return windows_of(self.steps[: -self.window], self.window)
+    def heard(self) -> Bool[Array, "T/every B W K"]:
+        steps = self.steps[self._first_input + 1 - self.window : -self.window]
+        return windows_of(steps, self.window, self.every)
 
     @property
-    def targets(self) -> Bool[Array, "T B W K"]:
-        return windows_of(self.steps[self.window :], self.window)
+    def targets(self) -> Bool[Array, "T/every B W K"]:
+        return windows_of(self.steps[self._first_input + 1 :], self.window, self.every)
+
+    @property
+    def _first_input(self) -> int:
+        return len(self.steps) - self.window - len(self.real) * self.every
+
+    @property
+    def _received(self) -> Float[Array, "S B K"]:
+        steps = self.steps.astype(jnp.float32)
+        return steps if self.lost is None else jnp.where(self.lost[..., None], LOST, steps)
 
 
 def window_count(piece: Piece, window: int) -> int:
@@ -78,7 +99,8 @@ def cut_runs(
     runs = Runs(
         first=(starts[owner] + offset).astype(np.int32),
         length=np.minimum(run_length, windows[owner] - offset).astype(np.int32),
-        opens_piece=offset == 0,
+        piece_start=starts[owner].astype(np.int32),
+        piece=owner.astype(np.int32),
     )
     return Rolls(np.concatenate([piece.packed_roll for piece in pieces]), runs)
 
@@ -104,21 +126,54 @@ def into_lanes(rolls: Rolls, lanes: int) -> Rolls:
 
 
 def read_block(
-    bits: UInt8[Array, "S bytes"], runs: Runs, length: int, window: int, keys: int
+    bits: UInt8[Array, "S bytes"],
+    runs: Runs,
+    length: int,
+    window: int,
+    keys: int,
+    every: int = 1,
+    extra_lead_in: int = 0,
+    semitones: Int[Array, ""] | None = None,
 ) -> Block:
     """Past a run's end comes other music, which `real` masks and causality keeps harmless."""
-    where = runs.first + jnp.arange(length + 2 * window - 1)[:, None]
-    steps = jnp.unpackbits(jnp.take(bits, where, 0, mode="clip"), -1, count=keys)
-    return Block(steps.astype(bool), jnp.arange(length)[:, None] < runs.length)
+    where = runs.first + jnp.arange(-extra_lead_in, length + 2 * window - 1)[:, None]
+    packed = jnp.take(bits, where, 0, mode="clip")
+    if extra_lead_in:
+        packed = jnp.where((where >= runs.piece_start)[..., None], packed, 0)
+    if semitones is not None:
+        packed = _transposed(packed, semitones, planes_of(keys))
+    real = jnp.arange(every - 1, length, every)[:, None] < runs.length
+    return Block(jnp.unpackbits(packed, -1, count=keys).astype(bool), real, window, every)
 
 
-def transposed(steps: Bool[Array, "S B K"], semitones: Int[Array, "B"]) -> Bool[Array, "S B K"]:
-    """Moves each run up the keyboard; notes that leave it are dropped."""
-    keys = steps.shape[-1]
+def staggered(runs: Runs, stride: int, keys: Key[Array, "B"]) -> Runs:
+    """Starts each run a little later, so that in time every window is predicted from."""
+    drawn = jax.vmap(lambda key: jax.random.randint(key, (), 0, stride))(keys)
+    offset = jnp.clip(runs.length - stride, 0, drawn)
+    return runs._replace(first=runs.first + offset, length=runs.length - offset)
 
-    def move(run: Bool[Array, "S K"], shift: Int[Array, ""]) -> Bool[Array, "S K"]:
-        return jax.lax.dynamic_slice_in_dim(
-            jnp.pad(run, ((0, 0), (keys, keys))), keys - shift, keys, 1
-        )
 
-    return jax.vmap(move, (1, 0), 1)(steps, semitones)
+def bursts(keys: Key[Array, "B"], steps: int, share: float) -> Bool[Array, "steps B"]:
+    """About that share of the steps, in gaps that are mostly short. Runs differ in how many."""
+
+    def of_run(key: Key[Array, ""]) -> Bool[Array, " steps"]:
+        chance, size, place = jax.random.uniform(key, (3, -(-steps // _SLOT), 1))
+        length = jnp.floor((_SLOT + 1) ** size)
+        first, step = jnp.floor(place * (_SLOT + 1 - length)), jnp.arange(_SLOT)
+        opens = chance < 2 * place[0] * share * _SLOT / _MEAN_BURST
+        return (opens & (step >= first) & (step < first + length)).ravel()[:steps]
+
+    return jax.vmap(of_run, out_axes=1)(keys)
+
+
+def _transposed(
+    packed: UInt8[Array, "S B bytes"], semitones: Int[Array, ""], planes: int
+) -> UInt8[Array, "S B bytes"]:
+    """Moves notes up the keyboard, and drops those that leave it. Bytes are an eighth of bits."""
+    by_plane = packed.reshape(*packed.shape[:2], planes, -1).astype(jnp.uint32)
+    whole, bits = jnp.divmod(semitones, 8)
+    reach = MOST_SEMITONES // 8 + 1
+    padded = jnp.pad(by_plane, [(0, 0)] * 3 + [(reach, reach)])
+    moved = jax.lax.dynamic_slice_in_dim(padded, reach - whole - 1, by_plane.shape[-1] + 1, -1)
+    pairs = moved[..., :-1] << 8 | moved[..., 1:]
+    return (pairs >> bits.astype(jnp.uint32)).astype(jnp.uint8).reshape(packed.shape)

@@ -1,0 +1,229 @@
+"""Echo: the same small network for every pitch, which can look up the piece's own past.
+
+Arrays of features are [channels, keys, N], for N predictions. A dense layer and the mixing across
+pitch are then both plain matrix products, with no transpose between them.
+"""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, UInt32
+
+from nmp_jax.models.base import Dropout, GapModel, State
+from nmp_jax.models.lookup import WARM_UP, Lookup, Matches, Memory
+from nmp_jax.scan import GRU, Cell, Recurrent, product_dtype
+
+RECENT = 16  # steps that are read one by one
+TRACE_SPANS = np.array([4, 16, 64, 256], np.float32)  # steps, of the running means
+TRACE_STEPS = 1024  # of a lead-in; earlier ones have all but decayed
+GRID_SPANS, CLOCK_SPANS = (2, 6, 20), (6, 20)  # steps that each head of the look-up compares
+SHARPNESS = 12.0  # of the softmax over a head's matches
+OCTAVE = 12
+
+
+class Past(NamedTuple):
+    memory: Memory
+    recent: Float[Array, "B RECENT columns"]
+    traces: Float[Array, "B spans columns"]
+    rhythm: State  # the recurrent cell's
+
+
+class Echo(GapModel):
+    cell: Cell = GRU
+    units: int = 96
+    layers: int = 4
+    memory: int = 1024
+
+    @property
+    def extra_lead_in(self) -> int:
+        return self.memory + WARM_UP
+
+    @property
+    def step_cost(self) -> int:
+        return 12
+
+    def setup(self) -> None:
+        spans = CLOCK_SPANS if self.planes == 2 else GRID_SPANS
+        self.lookup = Lookup(self.keys // self.planes, self.window, self.memory, spans)
+        self.rhythm = Recurrent(
+            self.cell, self.units, self.scan.implementation, self.scan.precision
+        )
+
+    def start(self, lead_in: Float[Array, "L B columns"]) -> Past:
+        heard = jnp.maximum(lead_in[-TRACE_STEPS:], 0)
+        padded = jnp.pad(lead_in[-WARM_UP - 1 :], [(RECENT, 0), (0, 0), (0, 0)])
+        scored = min(len(lead_in), WARM_UP)
+        _, rhythm = self.rhythm(self._activity(padded[-scored - 1 :]))
+        silence = jnp.zeros((lead_in.shape[1], len(TRACE_SPANS), self.keys))
+        return Past(
+            self.lookup.start(self.in_planes(lead_in > 0)),
+            padded[-RECENT:].swapaxes(0, 1),
+            _traces(silence, heard, np.array([len(heard)]))[:, :, 0],
+            rhythm,
+        )
+
+    def __call__(
+        self, state: Past, steps: Float[Array, "T B columns"], dropout: Dropout
+    ) -> tuple[Past, Float[Array, "T B W columns"]]:
+        return self.predict_every(state, steps, dropout, 1)
+
+    @nn.compact
+    def predict_every(
+        self, state: Past, steps: Float[Array, "T B columns"], dropout: Dropout, every: int
+    ) -> tuple[Past, Float[Array, "T/every B W columns"]]:
+        """Only the look-up and the cell follow every step, and they are the cheap part."""
+        batch, ends = steps.shape[1], np.arange(every, len(steps) + 1, every)
+        joined = jnp.concatenate([state.recent.swapaxes(0, 1), steps])
+        memory, matches = self.lookup(state.memory, self.in_planes(steps > 0), every)
+        traces = _traces(state.traces, jnp.maximum(steps, 0), ends)
+        pulse, rhythm = self.rhythm(self._activity(joined[RECENT - 1 :]), state.rhythm)
+
+        guesses = self._guesses(matches)
+        local = [self._recent(joined, every), self._long_run(traces), _flat(guesses)]
+        shared = [pulse[every - 1 :: every].T, *_about(matches)]
+        shared = [each.reshape(len(each), -1) for each in shared] + [_changes(matches.words)]
+        context = self._dense("context", self.units, jnp.concatenate(shared))
+        pitch = self.param("pitch", nn.initializers.zeros, (self.units, self.lookup.keys, 1))
+        hidden = self._dense("features", self.units, jnp.concatenate(local))
+        hidden += pitch + context[:, None]
+        for layer in range(self.layers):
+            update = self._block(f"block{layer}", hidden)
+            by_row = update.reshape(-1, batch, len(ends))
+            hidden += dropout(by_row, f"block{layer}").reshape(hidden.shape)
+
+        logits = self._output(_normalised(hidden), guesses[:, 1:])
+        logits = logits.reshape(self.window, self.keys, batch, len(ends)).transpose(3, 2, 0, 1)
+        return Past(memory, joined[-RECENT:].swapaxes(0, 1), traces[:, :, -1], rhythm), logits
+
+    def _activity(self, steps: Float[Array, "T+1 B columns"]) -> Float[Array, "T B 5"]:
+        """How much happens in each step, whatever the pitches, and whether it was lost."""
+        planes = self.in_planes(steps > 0)
+        before, down = planes[:-1, :, 0], planes[1:, :, 0]
+        struck = planes[1:, :, 1] if self.planes == 2 else down & ~before
+        in_bass = struck & (jnp.arange(down.shape[-1]) <= before.argmax(-1, keepdims=True) + 4)
+        counts = [each.sum(-1) for each in (down, struck, in_bass, before & ~down)]
+        return jnp.log1p(jnp.stack([*counts, steps[1:, :, 0] < 0], -1).astype(jnp.float32))
+
+    def _recent(
+        self, joined: Float[Array, "RECENT+T B columns"], every: int
+    ) -> Float[Array, "F K N"]:
+        """The last steps of each key, and of its pitch class."""
+        planes = self.in_planes(jnp.maximum(joined, 0)).transpose(2, 3, 1, 0)
+        series = jnp.concatenate([planes, jnp.minimum(_by_class(planes[:1]), 1)])
+        length = len(joined) - RECENT - every + 1
+        lagged = [
+            series[..., first : first + length : every] for first in every + np.arange(RECENT)
+        ]
+        return jnp.concatenate(lagged).reshape(-1, self.lookup.keys, lagged[0][0, 0].size)
+
+    def _long_run(self, traces: Float[Array, "B spans n columns"]) -> Float[Array, "F K N"]:
+        """How much each key and pitch class has sounded, on a scale where rare is not never."""
+        own = self.in_planes(traces).transpose(1, 3, 4, 0, 2)
+        own = own.reshape(-1, self.lookup.keys, own[0, 0, 0].size)
+        return jnp.log1p(200 * jnp.concatenate([own, _by_class(own)])) / 4
+
+    def _guesses(self, matches: Matches) -> Float[Array, "H W+1 P K N"]:
+        """For each head, the mean of what followed its matches."""
+        weights = jax.nn.softmax(SHARPNESS * matches.quality, 1) * (matches.quality > 0)
+        weights = weights.reshape(*weights.shape[:2], 1, 1, 1, -1)
+        frames = self.lookup.unpacked(matches.words)
+        return sum(  # type: ignore[return-value]
+            jnp.where(frames[:, rank], weights[:, rank], 0) for rank in range(weights.shape[1])
+        )
+
+    def _block(self, name: str, hidden: Float[Array, "C K N"]) -> Float[Array, "C K N"]:
+        own = _normalised(hidden)
+        both = jnp.concatenate([own, self._across_pitch(name, own)])
+        wide = nn.relu(self._dense(f"{name}_wide", 2 * self.units, both))
+        return self._dense(f"{name}_narrow", self.units, wide)
+
+    def _across_pitch(self, name: str, values: Float[Array, "C K N"]) -> Float[Array, "C K N"]:
+        """Each channel hears every other key, with a weight that depends only on the interval."""
+        channels, keys, _ = values.shape
+        intervals = np.arange(2 * keys) - (keys - 1)
+        exact, by_class = (
+            self.param(f"{name}_{kind}", nn.initializers.normal(0.3), (channels, size))
+            for kind, size in (("interval", 2 * keys), ("interval_class", OCTAVE))
+        )
+        nearness = 1 / (1 + np.abs(intervals) / 6)
+        weights = exact * nearness + by_class[:, intervals % OCTAVE] / 4
+        # Rows that are one shorter start one place earlier each, which makes a Toeplitz matrix.
+        rows = jnp.tile(weights, keys)[:, keys - 1 : keys - 1 + keys * (2 * keys - 1)]
+        matrices = rows.reshape(channels, keys, -1)[..., :keys]
+        return self._product("cpq,cqn->cpn", matrices, values)
+
+    def _output(
+        self, hidden: Float[Array, "C K N"], guesses: Float[Array, "H W P K N"]
+    ) -> Float[Array, "W*P K N"]:
+        """Exact timing would not fit through the channels, so trusted guesses go round them."""
+        heads, cells = len(guesses), self.window * self.planes
+        trust = 0.3 + self._dense("trust", heads * self.planes, hidden, scale=0.01)
+        trust = trust.reshape(heads, 1, *guesses.shape[2:])
+        trusted = sum(trust[head] * guesses[head] for head in range(heads))
+        spread = self.param("spread", lambda _: 2 * jnp.eye(cells))
+        copied = self._product("oc,c...->o...", spread, _flat(jnp.asarray(trusted)))
+        rarity = np.tile([-4.0, -6.0][: self.planes], self.window)[:, None, None]
+        return rarity + copied + self._dense("output", cells, hidden, scale=0.1)
+
+    def _dense(
+        self, name: str, units: int, values: Float[Array, "C *N"], scale: float = 1.0
+    ) -> Float[Array, "units *N"]:
+        initial = nn.initializers.variance_scaling(scale, "fan_in", "normal", -1, -2)
+        kernel = self.param(f"{name}_kernel", initial, (units, len(values)))
+        bias = self.param(f"{name}_bias", nn.initializers.zeros, (units,))
+        product = self._product("oc,c...->o...", kernel, values)
+        return product + bias.reshape(-1, *[1] * (values.ndim - 1))
+
+    def _product(self, axes: str, weights: Array, values: Array) -> Array:
+        dtype = product_dtype(self.scan.precision)
+        return jnp.einsum(
+            axes,
+            weights.astype(dtype),
+            values.astype(dtype),
+            precision="highest" if self.scan.precision == "float32" else None,
+            preferred_element_type=jnp.float32,
+        )
+
+
+def _traces(
+    before: Float[Array, "B spans columns"], steps: Float[Array, "T B columns"], ends: np.ndarray
+) -> Float[Array, "B spans n columns"]:
+    """Exponential running means, after each of `ends` steps."""
+    rate = 1 / TRACE_SPANS[:, None]
+    age = jnp.asarray(ends)[:, None] - 1 - jnp.arange(len(steps))
+    decayed = jnp.exp(jnp.maximum(jnp.log1p(-rate)[..., None] * age, -30))  # no subnormal numbers
+    weights = jnp.where(age >= 0, rate[..., None] * decayed, 0)
+    carried = before[:, :, None] * ((1 - rate) ** ends).astype(np.float32)[..., None]
+    added = jnp.tensordot(weights, steps, 1, precision="highest")
+    return carried + added.transpose(2, 0, 1, 3)
+
+
+def _by_class(values: Float[Array, "F K *N"]) -> Float[Array, "F K *N"]:
+    """Each key gets the sum over its octaves."""
+    key = np.arange(values.shape[1])
+    same = (key[:, None] - key) % OCTAVE == 0
+    return jnp.einsum("pq,fq...->fp...", same.astype(np.float32), values, precision="highest")
+
+
+def _about(matches: Matches) -> list[Float[Array, "F B n"]]:
+    quality = matches.quality.reshape(-1, *matches.quality.shape[2:])
+    agreed: Bool[Array, "H B n"] = matches.lag[:, 0] == jnp.roll(matches.lag[:, 0], 1, 0)
+    return [3 * quality - 1, jnp.log(matches.lag[:, 0]) / 3 - 1, agreed.astype(jnp.float32)]
+
+
+def _changes(words: UInt32[Array, "H C W+1 P Q N"]) -> Float[Array, "H*W N"]:
+    """How many keys each head expects to change at each step."""
+    down = words[:, 0, :, 0]
+    changes = jax.lax.population_count(down[:, 1:] ^ down[:, :-1]).sum(2)
+    return jnp.log1p(changes.astype(jnp.float32)).reshape(-1, changes.shape[-1]) / 2
+
+
+def _flat(values: Float[Array, "*F K N"]) -> Float[Array, "F K N"]:
+    return values.reshape(-1, *values.shape[-2:])
+
+
+def _normalised(hidden: Float[Array, "C K N"]) -> Float[Array, "C K N"]:
+    return hidden * jax.lax.rsqrt(jnp.mean(hidden**2, 0) + 1e-2)

@@ -1,0 +1,152 @@
+"""Finds the earlier passages that best match what has just been played, and reads how they went on.
+
+Nothing here is learnt. Frames are packed into words, so comparing two takes a few bit counts, and
+each lag keeps a running score, so a step costs the same however long the piece is.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+WORD = 32
+WARM_UP = 64  # steps of a lead-in that are scored; earlier ones have all but decayed
+
+
+class Memory(NamedTuple):
+    words: UInt32[Array, "B P Q M"]  # each plane's last M frames, oldest first
+    scores: Float[Array, "B H M"]  # for the lags M … 1
+    perfect: Float[Array, "B H"]  # what an exact repeat would score
+
+
+class Matches(NamedTuple):
+    """The best few of each head, after each of n steps."""
+
+    quality: Float[Array, "H C B n"]  # 1 for an exact repeat, and 0 for none
+    lag: Int[Array, "H C B n"]
+    words: UInt32[Array, "H C W+1 P Q B*n"]  # the frame that matched, and the next W
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """A plane is one bit for each key: down, and on the clock also struck.
+
+    Attributes:
+        spans: For each head, about how many steps it compares.
+        candidates: How many matches a head reports.
+        extra_cost: Of a note that only the earlier passage has; a shared note gains 1.
+        slip: The share of a score that survives a change of lag by one step, as the tempo drifts.
+    """
+
+    keys: int
+    window: int
+    memory: int
+    spans: tuple[float, ...]
+    candidates: int = 4
+    extra_cost: float = 0.4
+    slip: float = 0.95
+
+    def start(self, lead_in: Bool[Array, "L B P K"]) -> Memory:
+        words = _packed(lead_in)
+        scored = min(len(lead_in), WARM_UP)
+        words = jnp.pad(words, [(0, 0)] * 3 + [(self.memory, 0)])[..., -self.memory - scored :]
+        scores = jnp.zeros((len(words), len(self.spans), self.memory))
+        earlier = Memory(words[..., : self.memory], scores, scores[..., 0])
+        return self._advance(earlier, words[..., self.memory :], scored)[0] if scored else earlier
+
+    def __call__(
+        self, memory: Memory, steps: Bool[Array, "T B P K"], every: int = 1
+    ) -> tuple[Memory, Matches]:
+        """Matches after the last of each `every` steps."""
+        return self._advance(memory, _packed(steps), every)
+
+    def unpacked(self, words: UInt32[Array, "*A Q N"]) -> Bool[Array, "*A K N"]:
+        bits = words[..., None, :] >> jnp.arange(WORD, dtype=jnp.uint32)[:, None] & 1
+        return bits.reshape(*words.shape[:-2], -1, words.shape[-1])[..., : self.keys, :] > 0
+
+    def _advance(
+        self, memory: Memory, new: UInt32[Array, "B P Q T"], every: int
+    ) -> tuple[Memory, Matches]:
+        words, steps = jnp.concatenate([memory.words, new], -1), new.shape[-1]
+        gains, sizes = self._gains(_marks(words))
+        decay = np.exp(-1 / np.array(self.spans, np.float32))
+
+        def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            scores, perfect = carry
+            gain = jax.lax.dynamic_slice(gains, (index, 0, index), (1, len(words), self.memory))
+            beside = self.slip * _higher_neighbour(scores)
+            scores = decay[:, None] * jnp.maximum(scores, beside) + gain.swapaxes(0, 1)
+            return scores, decay * perfect + sizes[index]
+
+        def stretch(carry: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], tuple]:
+            scores, perfect = jax.lax.fori_loop(0, every, lambda i, c: step(first + i, c), carry)
+            peaks = jnp.where(scores >= _higher_neighbour(scores), scores, 0)
+            best, place = jax.lax.top_k(peaks[..., ::-1], self.candidates)  # the latest wins a tie
+            return (scores, perfect), (best / (perfect[..., None] + 1), place + 1)
+
+        firsts = jnp.arange(0, steps, every)
+        (scores, perfect), found = jax.lax.scan(stretch, (memory.scores, memory.perfect), firsts)
+        quality, lag = (each.transpose(2, 3, 1, 0) for each in found)
+        following = self._following(words, self.memory + firsts + every - 1, lag)
+        return Memory(words[..., steps:], scores, perfect), Matches(quality, lag, following)
+
+    def _gains(
+        self, marks: UInt32[Array, "B marks M+T"]
+    ) -> tuple[Float[Array, "T B M+T"], Float[Array, "T B 1"]]:
+        """What each new step gains beside each other step, and beside itself.
+
+        A CPU vectorises this only outside the loop.
+        """
+        now = jnp.moveaxis(marks[..., self.memory :], -1, 0)[..., None]
+        shared, size = _weight(marks & now, fused=True), _weight(now)
+        cost = jnp.where(size > 0, self.extra_cost, 0)  # a lost step rules nothing out
+        return shared - cost * (_weight(marks) - shared), size
+
+    def _following(
+        self, words: UInt32[Array, "B P Q S"], now: Int[Array, " n"], lag: Int[Array, "H C B n"]
+    ) -> UInt32[Array, "H C W+1 P Q B*n"]:
+        """A passage that runs into the present goes round again, as an ostinato does."""
+        lag = lag[:, :, None]
+        ahead = jnp.arange(self.window + 1)[:, None, None]
+        place = now - lag + jnp.where(ahead > 0, (ahead - 1) % lag + 1, 0)
+        frames = words.transpose(0, 3, 1, 2)[jnp.arange(len(words))[:, None], place]
+        return jnp.moveaxis(frames.reshape(*place.shape[:3], -1, *words.shape[1:3]), 3, -1)
+
+
+def _packed(steps: Bool[Array, "T B P K"]) -> UInt32[Array, "B P Q T"]:
+    """By a product, which is quicker than shifts; float32 holds half a word exactly."""
+    key = np.arange(steps.shape[-1])
+    halves = np.zeros((len(key), 2 * -(-len(key) // WORD)), np.float32)
+    halves[key, key // 16] = 2.0 ** (key % 16)
+    sums = jnp.matmul(steps.astype(jnp.float32), halves, precision="highest").astype(jnp.int32)
+    sums = jnp.moveaxis(sums.astype(jnp.uint32), 0, -1)
+    return sums[:, :, ::2] | sums[:, :, 1::2] << 16
+
+
+def _marks(words: UInt32[Array, "B P Q S"]) -> UInt32[Array, "B 2*Q S"]:
+    """What is compared: the keys that are down, and those that are new."""
+    before = jnp.pad(words[..., :-1], [(0, 0)] * 3 + [(1, 0)])
+    if words.shape[1] == 1:
+        return jnp.concatenate([words[:, 0], words[:, 0] & ~before[:, 0]], 1)
+    # Human timing often puts the same onset on either side of a step's edge.
+    return jnp.concatenate([words[:, 0], words[:, 1] | before[:, 1]], 1)
+
+
+def _weight(marks: UInt32[Array, "*B 2*Q S"], fused: bool = False) -> Float[Array, "*B S"]:
+    """A new key counts for half as much again. XLA would redo a `fused` sum at each use."""
+    worth = np.repeat(np.array([2, 3], np.uint32), marks.shape[-2] // 2)
+    if fused:
+        counts = map(jax.lax.population_count, jnp.unstack(marks, axis=-2))
+        total = functools.reduce(jnp.add, map(jnp.multiply, counts, worth))
+    else:
+        total = (jax.lax.population_count(marks) * worth[:, None]).sum(-2)
+    return total.astype(jnp.int32).astype(jnp.float32) / 2
+
+
+def _higher_neighbour(scores: Float[Array, "B H M"]) -> Float[Array, "B H M"]:
+    padded = jnp.pad(scores, [(0, 0), (0, 0), (1, 1)])
+    return jnp.maximum(padded[..., 2:], padded[..., :-2])

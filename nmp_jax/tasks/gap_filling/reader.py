@@ -1,0 +1,97 @@
+"""Runs a model through whole pieces, a block at a time, carrying each piece's state in its lane."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from data_pipeline import Piece
+from nmp_jax.models import Dropout, GapModel
+from nmp_jax.models.base import State
+from nmp_jax.tasks.base import Dataset, Loss, Tree
+from nmp_jax.tasks.gap_filling import windows
+from nmp_jax.tasks.gap_filling.loss import cross_entropy
+from nmp_jax.tasks.gap_filling.scoring import Prediction
+from nmp_jax.tasks.gap_filling.windows import Block, Rolls, Runs
+
+
+class Reader:
+    """Predicts from the last of each `every` windows."""
+
+    def __init__(self, model: GapModel, every: int) -> None:
+        self.model, self.every = model, every
+        self.chunk = max(64, 8 * every)  # windows of a lane in one block
+        self.read = jax.jit(self._block)
+        self._predict = jax.jit(self._prediction)
+
+    def in_lanes(self, pieces: Sequence[Piece], limit: int | None = None) -> Dataset:
+        lanes = 16 if jax.default_backend() == "cpu" else 64
+        runs = windows.cut_runs(pieces, self.model.window, self.chunk, limit)
+        rolls = windows.into_lanes(runs, lanes)
+        return Dataset(rolls, lanes, self.chunk, batches=len(rolls.runs.first), pieces=pieces)
+
+    def count(self, data: Dataset) -> int:
+        """Of the predictions."""
+        return int((data.arrays.runs.length // self.every).sum())
+
+    def blocks(self, data: Dataset) -> Iterator[tuple[Block, Runs]]:
+        bits = jax.device_put(data.arrays.bits)
+        for runs in map(Runs._make, zip(*data.arrays.runs, strict=True)):
+            yield self.read(bits, runs), runs
+
+    def predictions(self, params: Tree, data: Dataset) -> Iterator[Prediction]:
+        params, state = jax.device_put((params, self._blank_state(params, data.rows)))
+        for block, runs in self.blocks(data):
+            state, prediction = self._predict(params, state, block, runs)
+            yield prediction
+
+    def total_loss(self, params: Tree, arrays: Rolls, rows: Int[Array, "B"]) -> Loss:
+        def add_block(state: State, runs: Runs) -> tuple[State, Loss]:
+            block = self._block(arrays.bits, runs)
+            state, logits = self._continue(params, state, block, runs)
+            return state, block_loss(logits, block)
+
+        lanes = jax.tree.map(lambda grid: jnp.take(grid, rows, 1, fill_value=0), arrays.runs)
+        _, losses = jax.lax.scan(add_block, self._blank_state(params, len(rows)), lanes)
+        return jax.tree.map(jnp.sum, losses)
+
+    def start(self, params: Tree, lead_in: Float[Array, "L B K"]) -> State:
+        return self.model.apply({"params": params}, lead_in, method="start")
+
+    def run(
+        self, params: Tree, state: State, block: Block, dropout: Dropout
+    ) -> tuple[State, Float[Array, "N B W K"]]:
+        arguments = state, block.inputs, dropout, block.every
+        return self.model.apply({"params": params}, *arguments, method="predict_every")  # type: ignore[return-value]
+
+    def _prediction(
+        self, params: Tree, state: State, block: Block, runs: Runs
+    ) -> tuple[State, Prediction]:
+        state, logits = self._continue(params, state, block, runs)
+        return state, Prediction.of(block, runs, logits, block_loss(logits, block).total)
+
+    def _block(self, bits: UInt8[Array, "S bytes"], runs: Runs) -> Block:
+        model = self.model
+        return windows.read_block(bits, runs, self.chunk, model.window, model.keys, self.every)
+
+    def _continue(
+        self, params: Tree, state: State, block: Block, runs: Runs
+    ) -> tuple[State, Float[Array, "N B W K"]]:
+        """Runs the model on from `state`, and from the start in lanes where a piece opens."""
+        state = jax.tree.map(
+            lambda fresh, carried: jnp.where(runs.opens_piece, fresh.T, carried.T).T,
+            self.start(params, block.lead_in),
+            state,
+        )
+        return self.run(params, state, block, Dropout())
+
+    def _blank_state(self, params: Tree, lanes: int) -> State:
+        lead_in = jax.ShapeDtypeStruct((self.model.window - 1, lanes, self.model.keys), jnp.float32)
+        shapes = jax.eval_shape(self.start, params, lead_in)
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def block_loss(logits: Float[Array, "N B W K"], block: Block) -> Loss:
+    return Loss(cross_entropy(logits, block.targets, block.real), block.real.sum(dtype=jnp.float32))

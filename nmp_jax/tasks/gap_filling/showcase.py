@@ -1,0 +1,62 @@
+"""A few filled gaps with the music around them, kept with a run's scores for `report` to draw."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipeline import Piece
+from nmp_jax.tasks.base import Scores, Tree
+from nmp_jax.tasks.gap_filling.plan import plan_notes
+from nmp_jax.tasks.gap_filling.reader import Reader
+
+SHOWN = 3
+MOST_HEARD = 2000  # steps
+
+
+def filled_examples(
+    reader: Reader, params: Tree, calibration: Scores, pieces: Sequence[Piece], lowest_pitch: int
+) -> list[Scores]:
+    """From the middle of a few pieces, whatever the model makes of them. Times are in steps."""
+    window, fewest = reader.model.window, 2 * reader.model.window + reader.every
+    chosen = pieces[:: -(-len(pieces) // SHOWN)]
+    lengths = [max(fewest, min(piece.steps // 2 + window, MOST_HEARD)) for piece in chosen]
+    cut = [
+        dataclasses.replace(piece, packed_roll=piece.packed_roll[:length])
+        for piece, length in zip(chosen, lengths, strict=True)
+    ]
+    latest: dict[int, tuple[int, np.ndarray]] = {}
+    for block in reader.predictions(params, reader.in_lanes(cut)):
+        owners, places, probabilities = map(
+            np.asarray, (block.piece, block.place, block.probabilities)
+        )
+        for row in np.flatnonzero(block.real):
+            latest[owners[row]] = places[row], probabilities[row]
+
+    examples = []
+    for number, piece in enumerate(chosen):
+        step = latest[number][0] - sum(each.steps for each in cut[:number])
+        true = piece.roll[step - window : step + 2 * window].astype(np.float32)
+        held, filled, keys = true.copy(), true.copy(), piece.keys // reader.model.planes
+        held[window : 2 * window] = true[window - 1] * (np.arange(piece.keys) < keys)
+        filled[window : 2 * window] = latest[number][1]
+        notes = {
+            name: _notes(roll, calibration, keys, lowest_pitch)
+            for name, roll in (("true", true), ("held", held), ("filled", filled))
+        }
+        examples.append({"piece": piece.name, "gap": [window, 2 * window], "versions": notes})
+    return examples
+
+
+def _notes(
+    roll: Float[np.ndarray, "T columns"], calibration: Scores, keys: int, lowest_pitch: int
+) -> Scores:
+    if "strike" in calibration:  # a model that never strikes must not silence the true notes
+        calibration = calibration | {"strike": min(calibration["strike"], 0.99)}
+    plan = plan_notes(roll[None], roll[:1, :keys] > 0, calibration)
+    times = {"start": np.maximum(plan.start, 0).round(2), "end": plan.end.round(2)}
+    return {
+        name: values.tolist()
+        for name, values in ({"pitch": plan.key + lowest_pitch} | times).items()
+    }
