@@ -1,6 +1,6 @@
 """Scores as plain-text tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _DYNAMICS_COLUMNS = {
@@ -12,6 +12,16 @@ _DYNAMICS_COLUMNS = {
     "true_std": ("true std", ".1f"),
     "share_close": ("within 12.7", ".1%"),
     "matrix_loss": ("matrix loss", ".2e"),
+}
+_HEARD_COLUMNS = {
+    "frame_f1": "frame F1",
+    "pedal_frame_f1": "+pedal",
+    "onset_precision": "onset precision",
+    "onset_recall": "recall",
+    "consonance": "consonance",
+    "pedal_consonance": "+pedal",
+    "wrong_notes_per_second": "wrong notes/s",
+    "pedal_wrong_notes_per_second": "+pedal",
 }
 
 
@@ -31,7 +41,31 @@ def number(value: float | None, digits: int = 3) -> str:
 def score_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
     """The scores of either task."""
     first = next(iter(scores.values()))
+    if "by_gap" in first:
+        return _clock_table(scores)
     return _dynamics_table(scores) if "mae" in first else _gap_table(scores)
+
+
+def heard_table(scores: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+    """A row for each filler; one with no scores is a heading."""
+    rows = [
+        [name, *(number(row[key]) if row else "" for key in _HEARD_COLUMNS)] for name, row in scores
+    ]
+    return text_table([["", *_HEARD_COLUMNS.values()], *rows])
+
+
+def summary_table(runs: Iterable[tuple[str, float, Mapping[str, Mapping[str, Any]]]]) -> str:
+    """A row for each (name, epochs, test scores), with the plainest baseline in brackets."""
+    rows = [["", "epochs", "loss", "mean AUC or MAE", "mean F1 or correlation", "consonance"]]
+    for name, epochs, test in runs:
+        model, plain = test["model"], test.get("hold") or test["constant"]
+        keys = (
+            ("mae", "correlation") if "mae" in model else ("mean_auc", "mean_f1", "mean_consonance")
+        )
+        cells = [f"{number(model[key], 4)} ({number(plain[key], 4)})" for key in keys]
+        loss = model.get("loss") or model["matrix_loss"]
+        rows.append([name, f"{epochs:.3g}", f"{loss:.4g}", *cells, ""][: len(rows[0])])
+    return f"{text_table(rows)}\n(on the test parts; in brackets, holding the notes or a constant)"
 
 
 def listening_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
@@ -44,6 +78,26 @@ def listening_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
         f"{text_table(rows)}\n(chance is 50%, and says little unless the control is above it; "
         "Wilson intervals treat answers as independent)"
     )
+
+
+def _clock_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
+    """A block for each length of gap."""
+    first = next(iter(scores.values()))
+    fillers = {name: row["by_gap"] for name, row in scores.items()}
+    if late := first.get("delayed"):
+        fillers[f"model, told {late['detection_ms']} ms late"] = late["by_gap"]
+    rows: list[tuple[str, Mapping[str, Any]]] = []
+    for index, length in enumerate(first["by_gap"]["gap_ms"]):
+        rows.append((f"{length} ms gaps", {}))
+        for name, lists in fillers.items():
+            rows.append((f"  {name}", {key: values[index] for key, values in lists.items()}))
+    own = [
+        f"{row}: {key} {number(scores[row][key], 4)}"
+        for row in scores
+        for key in first
+        if ":" in key
+    ]
+    return "\n".join([heard_table(rows), *own, f"({first['gaps']:,} gaps of each length)"])
 
 
 def _dynamics_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
@@ -100,6 +154,8 @@ def _gap_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
         notes.append(
             f"the model's notes are those above {first['threshold']:.2f}, its validation threshold"
         )
+    if "frame_loss" in first:
+        notes.append(f"its next frame costs {first['frame_loss']:.3f} nats")
     if first["auc_method"] != "exact":
         notes.append(f"its AUC is from a {first['auc_method']}")
     return f"{text_table(rows)}\n({'; '.join(notes)})"

@@ -1,0 +1,193 @@
+"""Plays a MIDI file over a link that loses packets, and writes what a receiver would play.
+
+The concealer never sees what lay in a gap. Its scores are printed beside those of holding the keys.
+
+Example:
+  python -m nmp_jax.conceal --input=played.mid --output=heard.mid --gaps=12.0-12.4,30-31
+  python -m nmp_jax.conceal --input=played.mid --output=heard.mid --loss=1%,10% --picture=gaps.png
+"""
+
+import functools
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import flags
+
+from data_pipeline import MidiError, UserError
+from data_pipeline.clock import Gaps, Playing
+from data_pipeline.command import run_command
+from data_pipeline.events import SYSEX, Events, parse_events, read_bytes
+from data_pipeline.files import atomic_write
+from data_pipeline.notes import to_notes
+from data_pipeline.outputs import check_new, check_picture, save_picture
+from data_pipeline.timing import beats_and_seconds
+from nmp_jax.reporting.tables import heard_table
+from nmp_jax.streaming import losses
+from nmp_jax.streaming.concealer import HOLD, Concealer
+from nmp_jax.streaming.playback import play, tempi
+from nmp_jax.training.model_file import load_model
+
+logger = logging.getLogger("nmp_jax.conceal")
+PathLike = str | os.PathLike[str]
+
+
+def conceal(
+    input: PathLike,
+    output: PathLike,
+    model: PathLike = "echo_live",
+    *,
+    gaps: str | Iterable[Sequence[float]] | None = None,
+    loss: str | None = None,
+    trace: PathLike | None = None,
+    packet_ms: float = 20.0,
+    seed: int = 0,
+    detection_ms: float = 0.0,
+    keys_known: bool = False,
+    ticks_per_beat: int | None = None,
+    picture: PathLike | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Returns `{"gaps": [[start, end], …], "model": scores, "hold": scores}`.
+
+    Args:
+        input: A MIDI file. It is never changed.
+        output: The file to write.
+        model: A bundled model's name, a model file, a work folder or "hold".
+        gaps: In seconds, as `"12.0-12.4,30-31"` or as pairs. Give this, `loss` or `trace`.
+        loss: netem's Gilbert-Elliott percentages, `"P R 1-H 1-K"`; the last three are optional.
+        trace: A text file with a 0 for each packet that arrives, and a 1 for each that is lost.
+        packet_ms: How much of the music one packet holds.
+        seed: Of `loss`.
+        detection_ms: How long the receiver takes to notice a gap.
+        keys_known: Tells it at each gap's end which keys and pedals are down.
+        ticks_per_beat: For a model on a beat grid, where the file's header misstates the beat.
+        picture: Where to draw the true, held and filled rolls.
+        overwrite: Replaces an existing output or picture.
+    """
+    source, target = Path(input).expanduser(), Path(output).expanduser()
+    drawn = check_picture(Path(picture).expanduser()) if picture else None
+    if not 0 <= detection_ms < math.inf or seed < 0 or (ticks_per_beat or 1) < 1:
+        raise UserError("detection_ms, seed and ticks_per_beat cannot be negative")
+    trained = None if model == HOLD else load_model(model, task="gap_filling", also=[HOLD])
+    inputs = [Path(each).expanduser() for each in (source, trace, model) if each]
+    check_new([target, *filter(None, [drawn])], inputs, overwrite)
+    events = _read(source)
+    lost = _gaps(events, gaps, loss, trace, packet_ms, seed)
+
+    link = functools.partial(
+        play, events, lost, detection=detection_ms / 1000, keys_known=keys_known
+    )
+    concealer = Concealer(trained or HOLD, tempo_map=tempi(events, ticks_per_beat))
+    files = {"model": link(concealer), "hold": link(Concealer(HOLD))}
+    with atomic_write(target) as file:
+        file.write(files["model"])
+
+    from nmp_jax.metrics.hearing import hear_files
+
+    heard = {name: parse_events(data) for name, data in files.items()}
+    if drawn and len(lost):
+        from nmp_jax.reporting.rolls import filled_gaps
+
+        versions = {"true": events, "held": heard["hold"], "filled": heard["model"]}
+        rolls = {name: Playing.of(each, to_notes(each)) for name, each in versions.items()}
+        save_picture(filled_gaps(rolls, lost.tolist()), drawn)
+    elif drawn:
+        logger.warning("nothing was lost, so there is no picture")
+    return {"gaps": lost.tolist()} | {
+        name: hear_files(events, each, lost) for name, each in heard.items()
+    }
+
+
+def _read(source: Path) -> Events:
+    try:
+        events = parse_events(read_bytes(source))
+        to_notes(events)  # refuses what is too long
+    except MidiError as error:
+        raise MidiError(f"{source}: {error}") from None
+    if events.damage:
+        logger.warning("%s: %s", source, "; ".join(events.damage))
+    return events
+
+
+def _gaps(
+    events: Events,
+    listed: Any,
+    loss: str | None,
+    trace: PathLike | None,
+    packet_ms: float,
+    seed: int,
+) -> Gaps:
+    if sum(each is not None for each in (listed, loss, trace)) != 1:
+        raise UserError("give exactly one of --gaps, --loss and --trace")
+    streamed = events.tick[events.status < SYSEX]
+    length = float(beats_and_seconds(events, streamed.max(initial=0))[1])
+    packets = losses.packet_count(length, packet_ms)
+    if loss is not None:
+        return losses.gaps_of(losses.GilbertElliott.parse(loss).draw(packets, seed), packet_ms)
+    if trace is not None:
+        lost = losses.read_trace(Path(trace).expanduser())
+        if len(lost) < packets:
+            logger.info("the trace has %d of %d packets; the rest arrive", len(lost), packets)
+        return losses.gaps_of(lost[:packets], packet_ms)
+    gaps = losses.listed_gaps(listed)
+    if len(gaps) and gaps[-1, 0] > length:
+        raise UserError(
+            f"a gap starts at {gaps[-1, 0]:g} s, and the file ends at {length:.1f} s; give seconds"
+        )
+    return np.minimum(gaps, length + packet_ms / 1000)
+
+
+def _main(given: flags.FlagValues) -> None:
+    logging.getLogger("nmp_jax.scan").setLevel(logging.WARNING)  # which scan runs is no news here
+    options = given.flag_values_dict()
+    as_json, results = options.pop("json"), conceal(**options)
+    if as_json:
+        print(json.dumps(results, allow_nan=False))
+        return
+    gaps = results.pop("gaps")
+    lost = sum(end - start for start, end in gaps)
+    print(f"Wrote {given.output}. Gaps: {len(gaps):,}, of {lost:.2f} s in all.")
+    if gaps:
+        print(heard_table(results.items()))
+
+
+def _flags() -> flags.FlagValues:
+    own = flags.FlagValues()
+    for name, default, meaning in (
+        ("input", None, "A MIDI file."),
+        ("output", None, "The file to write."),
+        (
+            "model",
+            "echo_live",
+            "echo_live (the default), echo_piano, hold, a file or a work folder.",
+        ),
+        ("gaps", None, "In seconds, as in 12.0-12.4,30-31."),
+        ("loss", None, "Gilbert-Elliott loss, with netem's P,R,1-H,1-K, as in 1%,10%."),
+        ("trace", None, "A text file of 0s and 1s, one for each packet; 1 is lost."),
+        ("picture", None, "Draws the true, held and filled rolls: a .png, .svg or .pdf."),
+    ):
+        flags.DEFINE_string(name, default, meaning, flag_values=own)
+    flags.DEFINE_float("packet_ms", 20, "A packet's length (default 20).", flag_values=own)
+    flags.DEFINE_float("detection_ms", 0, "Until a gap is noticed (default 0).", flag_values=own)
+    flags.DEFINE_integer("seed", 0, "Of --loss (default 0).", flag_values=own)
+    beat_help = "For a beat-grid model, where the header misstates the beat."
+    flags.DEFINE_integer("ticks_per_beat", None, beat_help, flag_values=own)
+    for name, meaning in (
+        ("keys_known", "The first packet after a gap says which keys and pedals are down."),
+        ("overwrite", "Replaces an existing output or picture."),
+        ("json", "Prints the gaps and the scores as JSON."),
+    ):
+        flags.DEFINE_bool(name, False, meaning, flag_values=own)
+    for name in ("input", "output"):
+        flags.register_validator(name, bool, "give a MIDI file", own)
+    return own
+
+
+if __name__ == "__main__":
+    run_command(_main, _flags(), __doc__)

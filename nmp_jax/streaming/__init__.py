@@ -1,0 +1,1 @@
+"""The live concealer, models of packet loss, and playing a file through both."""

@@ -1,0 +1,94 @@
+"""What one channel has sounded, turned into rows of a roll and fed to the model."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipeline.clock import LOST
+from nmp_jax.streaming.time_bases import TimeBase
+
+if TYPE_CHECKING:
+    from nmp_jax.streaming.predictor import Predictor
+
+MOST_STEPS_BEHIND = 64  # earlier ones are skipped, so that a pause in the calls costs no time
+
+
+@dataclasses.dataclass
+class _Note:
+    key: int
+    start: float
+    first: int
+    stop: float = math.inf
+
+
+class History:
+    def __init__(self, predictor: "Predictor", base: TimeBase) -> None:
+        self._predictor, self._base = predictor, base
+        self.next_step = 0
+        self._notes: list[_Note] = []  # that reach into steps which are yet to be fed
+        self._down: dict[int, _Note] = {}
+        self._lost: list[list[float]] = []  # spans of steps, likewise
+        # The newest row waits, because the call that takes it in is also the one that predicts.
+        self._waiting: list[Float[np.ndarray, " columns"]] = []
+        self._state: Any = None
+
+    def strike(self, pitch: int, time: float) -> None:
+        self.release(pitch, time)
+        if 0 <= (key := pitch - self._predictor.lowest_pitch) < self._predictor.keys:
+            self._down[pitch] = _Note(key, time, self._base.first_step(time))
+            self._notes.append(self._down[pitch])
+
+    def release(self, pitch: int, time: float) -> None:
+        if note := self._down.pop(pitch, None):
+            note.stop = self._base.stop_step(note.start, time)
+
+    def lose(self, since: float) -> None:
+        """On the clock, the model knows lost steps. On a grid it hears what filled them."""
+        if self._predictor.on_clock:
+            self._lost.append([self.origin(since), math.inf])
+
+    def resume(self, time: float) -> None:
+        if self._lost and self._lost[-1][1] == math.inf:
+            self._lost[-1][1] = round(self._base.position(time))
+
+    def origin(self, since: float) -> int:
+        """The first step to predict. One that the gap cuts is heard if half over, or struck."""
+        position = self._base.position(since)
+        step = math.floor(position)
+        heard = position - step >= 0.5 or any(note.first >= step for note in self._notes)
+        return max(step + heard, self.next_step)
+
+    def feed(self, stop: int) -> None:
+        """Takes in the steps before `stop`."""
+        if stop <= self.next_step:
+            return
+        for step in range(max(self.next_step, stop - MOST_STEPS_BEHIND), stop):
+            if self._state is not None:
+                self._state = self._predictor.advance(self._state, self._waiting.pop())
+            elif len(self._waiting) == self._predictor.window - 1:
+                lead_in = np.array(self._waiting, np.float32).reshape(-1, self._predictor.columns)
+                self._state, self._waiting = self._predictor.start(lead_in), []
+            self._waiting.append(self._row(step))
+        self.next_step = stop
+        self._notes = [note for note in self._notes if max(note.stop, note.first + 1) > stop]
+        self._lost = [span for span in self._lost if span[1] > stop]
+
+    def predict(self) -> Float[np.ndarray, "W columns"] | None:
+        """The steps from `next_step` on; none until a whole window has been heard."""
+        if self._state is None:
+            return None
+        return np.asarray(self._predictor.predict(self._state, self._waiting[0]))
+
+    def _row(self, step: int) -> Float[np.ndarray, " columns"]:
+        if any(first <= step < stop for first, stop in self._lost):
+            return np.full(self._predictor.columns, LOST, np.float32)
+        row = np.zeros(self._predictor.columns, np.float32)
+        for note in self._notes:
+            if note.first <= step < note.stop:
+                row[note.key] = 1
+            if note.first == step and self._predictor.on_clock:
+                row[self._predictor.keys + note.key] = 1
+        return row

@@ -1,0 +1,73 @@
+"""The two ways to cut a stream into a model's steps. Times are seconds from the stream's start."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from data_pipeline import ClockSettings, RollSettings, UserError
+
+TempoMap = Sequence[tuple[float, float]]  # from these seconds on, so many beats a minute
+
+
+class TimeBase(Protocol):
+    def position(self, seconds: float) -> float:
+        """In steps, with their fraction."""
+
+    def seconds(self, position: float) -> float: ...
+
+    def first_step(self, start: float) -> int: ...
+
+    def stop_step(self, start: float, end: float) -> int:
+        """The first step in which a note no longer counts as down."""
+
+
+class Clock:
+    def __init__(self, settings: ClockSettings) -> None:
+        self._settings = settings
+
+    def position(self, seconds: float) -> float:
+        return round(seconds / self._settings.step_seconds, 6)
+
+    def seconds(self, position: float) -> float:
+        return position * self._settings.step_seconds
+
+    def first_step(self, start: float) -> int:
+        return int(self._settings.step_of(start))
+
+    def stop_step(self, start: float, end: float) -> int:
+        return self.first_step(end)
+
+
+class BeatGrid:
+    """Rounds notes as `to_roll` does."""
+
+    def __init__(self, settings: RollSettings, tempo_map: TempoMap) -> None:
+        times, tempi = np.array(tempo_map, float).reshape(-1, 2).T
+        if not (
+            len(times) and (np.diff(times) >= 0).all() and ((tempi > 0) & (tempi < np.inf)).all()
+        ):
+            raise UserError("tempo_map should list (seconds, beats a minute), in order of time")
+        self._settings, self._times = settings, times - times[0]
+        self._rates = tempi / 60 * settings.steps_per_beat / settings.downsample
+        self._steps = np.append(0, (np.diff(times) * self._rates[:-1]).cumsum())
+
+    def position(self, seconds: float) -> float:
+        last = max(self._times.searchsorted(seconds, "right") - 1, 0)
+        return round(
+            float(self._steps[last] + (seconds - self._times[last]) * self._rates[last]), 9
+        )
+
+    def seconds(self, position: float) -> float:
+        last = max(int(self._steps.searchsorted(position, "right")) - 1, 0)
+        return float(self._times[last] + (position - self._steps[last]) / self._rates[last])
+
+    def first_step(self, start: float) -> int:
+        return self._fine(start) // self._settings.downsample
+
+    def stop_step(self, start: float, end: float) -> int:
+        return max(self._fine(end) - 1, self._fine(start)) // self._settings.downsample + 1
+
+    def _fine(self, seconds: float) -> int:
+        return math.floor(round(self.position(seconds) * self._settings.downsample, 6) + 0.5)

@@ -1,0 +1,96 @@
+"""Streams of messages, and a synthesiser's view of them."""
+
+from collections import Counter
+
+import mido
+import numpy as np
+from mido import Message
+
+FIGURE = (48, 55, 64, 67, 72, 67, 64, 55)
+
+
+def on(note, velocity=70, channel=0):
+    return Message("note_on", note=note, velocity=velocity, channel=channel)
+
+
+def off(note, channel=0):
+    return Message("note_off", note=note, channel=channel)
+
+
+def pedal(value, channel=0):
+    return Message("control_change", control=64, value=value, channel=channel)
+
+
+def ostinato(seconds, channel=0, velocity=70, shift=0):
+    """A broken chord, five notes a second."""
+    stream = []
+    for index in range(round(5 * seconds)):
+        note, start = FIGURE[index % len(FIGURE)] + shift, index / 5 + 0.025
+        stream += [(start, on(note, velocity, channel)), (start + 0.17, off(note, channel))]
+    return stream
+
+
+def random_stream(seed, seconds=5.0, channels=(0, 3, 9)):
+    """Overlapping and repeated notes, some off the keyboard, with pedals and bends. All end."""
+    rng, stream = np.random.default_rng(seed), []
+    for _ in range(int(10 * seconds)):
+        channel, start = int(rng.choice(channels)), rng.uniform(0, seconds)
+        end, kind = start + rng.choice([0.01, 0.1, 0.4, 2]), rng.random()
+        if kind < 0.8:
+            note = int(rng.choice([5, 60, 61, 64, 67, 72, 120]))
+            pair = on(note, int(rng.integers(1, 128)), channel), off(note, channel)
+        elif kind < 0.95:
+            pair = pedal(int(rng.integers(1, 128)), channel), pedal(0, channel)
+        else:
+            pair = (Message("pitchwheel", pitch=pitch, channel=channel) for pitch in (900, 0))
+        stream += zip((round(start, 3), round(end, 3)), pair, strict=True)
+    return in_order(stream)
+
+
+def in_order(*streams):
+    return sorted((each for stream in streams for each in stream), key=lambda each: each[0])
+
+
+def strikes(played):
+    return [(time, m) for time, m in played if m.type == "note_on" and m.velocity]
+
+
+def left_hanging(played):
+    engaged = Counter()
+    for _, message in played:
+        if message.type in ("note_on", "note_off"):
+            key, struck = (message.channel, message.note), strikes([(0, message)])
+            engaged[key] = max(0, engaged[key] + (1 if struck else -1))
+        elif message.type == "pitchwheel":
+            engaged[message.channel, "wheel"] = abs(message.pitch)
+        elif message.is_cc(64):
+            engaged[message.channel, "pedal"] = message.value
+    return [*+engaged]
+
+
+def drive(concealer, stream, until, gaps=(), start=0.0, **known):
+    """Ticks every 10 ms, and declares each gap as it opens and ends. Returns what is played."""
+    arriving = [(t, 2, m) for t, m in stream if not any(a <= t < b for a, b in gaps)]
+    edges = [(time, kind, None) for gap in gaps for time, kind in zip(gap, (1, 0), strict=True)]
+    ticks = [(tick / 100, 3, None) for tick in range(round(100 * start), round(100 * until))]
+    played = []
+    for time, kind, message in in_order(edges, arriving, ticks):
+        if kind == 0:
+            new = concealer.resume(time, **known)
+        elif kind == 1:
+            new = concealer.lose(time) or []
+        else:
+            new = concealer.receive(message, time) if message else concealer.tick(time)
+        played += [(time, each) for each in new]
+    return played
+
+
+def write(path, *streams):
+    """A track for each stream, at 120 beats a minute and a tick a millisecond."""
+    midi = mido.MidiFile(ticks_per_beat=500)
+    for stream in map(in_order, streams):
+        ticks = np.diff([round(1000 * time) for time, _ in stream], prepend=0).tolist()
+        messages = [m.copy(time=tick) for tick, (_, m) in zip(ticks, stream, strict=True)]
+        midi.tracks.append(mido.MidiTrack(messages))
+    midi.save(path)
+    return path

@@ -1,0 +1,153 @@
+import json
+from collections import Counter
+
+import mido
+import numpy as np
+import pytest
+
+from data_pipeline import MidiError, UserError
+from data_pipeline.events import parse_events
+from nmp_jax import Concealer
+from nmp_jax.conceal import conceal
+from nmp_jax.streaming import losses
+from nmp_jax.streaming.playback import play, tempi
+from tests.streaming.music import left_hanging, on, ostinato, random_stream, write
+from tests.support import command
+
+
+def by_track(path):
+    """As mido reads it."""
+    midi = mido.MidiFile(path)
+    return [
+        [
+            *zip(
+                np.cumsum([m.time for m in track]).tolist(),
+                (m.copy(time=0) for m in track),
+                strict=True,
+            )
+        ]
+        for track in midi.tracks
+    ]
+
+
+def test_the_command_fills_scores_and_draws(tmp_path):
+    source = write(tmp_path / "in.mid", ostinato(12))
+    flags = f"--input={source}", f"--output={tmp_path / 'out.mid'}", "--gaps=8.0-8.4,10-10.5"
+    done = command("nmp_jax.conceal", *flags, f"--picture={tmp_path / 'a.png'}", "--json")
+    assert done.returncode == 0, done.stderr
+    scores = json.loads(done.stdout)
+    assert scores["gaps"] == [[8.0, 8.4], [10.0, 10.5]]
+    assert scores["model"]["onset_precision"] == scores["model"]["onset_recall"] == 1
+    assert scores["model"]["frame_f1"] > 0.7 > scores["hold"]["frame_f1"]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    again = command("nmp_jax.conceal", *flags)
+    assert again.returncode and again.stderr.count("\n") == 1 and "--overwrite" in again.stderr
+
+
+@pytest.mark.parametrize("keys_known", [False, True])
+@pytest.mark.parametrize("name", ["reckless", "thesis_lstm"])
+def test_events_outside_gaps_survive_and_no_track_is_left_hanging(
+    name, keys_known, request, tmp_path
+):
+    source = write(tmp_path / "in.mid", *(random_stream(seed, 8) for seed in range(2)))
+    events, gaps = parse_events(source.read_bytes()), np.array([[0.5, 0.6], [3, 3.7], [6, 7.5]])
+    concealer = Concealer(request.getfixturevalue(name), tempo_map=tempi(events))
+    (tmp_path / "out.mid").write_bytes(play(events, gaps, concealer, 0.03, keys_known))
+    invented = 0
+    for before, after in zip(by_track(source), by_track(tmp_path / "out.mid"), strict=True):
+        outside = [(t, m) for t, m in before[:-1] if not any(a <= t / 1000 < b for a, b in gaps)]
+        rest = iter(after)
+        assert all(event in rest for event in outside)  # in their order
+        assert not left_hanging([(t, m) for t, m in after if hasattr(m, "note")])
+        invented += sum(
+            m.type == "note_on" and 3000 <= t < 7500 for t, m in after if (t, m) not in before
+        )
+    assert invented
+
+
+def test_it_never_sees_what_lay_in_a_gap(reckless, tmp_path):
+    outputs = []
+    for hidden in [], [(4.1, on(30)), (4.2, on(99, channel=4))]:
+        events = parse_events(write(tmp_path / "in.mid", ostinato(6) + hidden).read_bytes())
+        outputs.append(play(events, np.array([[4, 4.5]]), Concealer(reckless), 0, False))
+    assert outputs[0] == outputs[1]
+
+
+def test_with_no_gap_every_odd_file_keeps_its_events(reference_files):
+    def listed(events):
+        kept = (events.status != 0xFF) | (events.data1 != 0x2F)
+        return Counter(
+            (events.track[i], events.tick[i], events.content(i)) for i in np.flatnonzero(kept)
+        )
+
+    tried = 0
+    for path in [
+        *reference_files.glob("midi_cases/**/*.mid"),
+        *reference_files.glob("data/malformed/*"),
+    ]:
+        try:
+            events = parse_events(path.read_bytes())
+        except MidiError:
+            continue
+        if len(events.tick) < 5000 and events.tick.max(initial=0) < 10**6:
+            written = parse_events(play(events, np.empty((0, 2)), Concealer("hold"), 0, False))
+            assert listed(written) == listed(events), path
+            tried += 1
+    assert tried > 25
+
+
+def test_gilbert_elliott_has_netems_loss_rate_and_burst_length():
+    link = losses.GilbertElliott.parse("loss gemodel 2% 25%")
+    lost = link.draw(200_000, seed=1)
+    assert lost.mean() == pytest.approx(2 / 27, rel=0.05)
+    assert np.diff(losses.gaps_of(lost, 1000)).mean() == pytest.approx(4, rel=0.05)
+    assert (link.draw(100, seed=1) == lost[:100]).all() and (link.draw(999, 2) != lost[:999]).any()
+    assert losses.GilbertElliott.parse("5") == (0.05, 0.95, 1, 0)
+    leaky = losses.GilbertElliott.parse("10%,10%,50%,2%").draw(200_000, seed=0)
+    assert leaky.mean() == pytest.approx(0.26, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"00110",
+        b"0\n0\n1\n1\n0\n",
+        b"\xef\xbb\xbf0\r\n0\r\n1\r\n1\r\n0\r\n\r\n",
+        b'# caf\xe9\n"0";"0";1;1;0;',
+        b"[0, 0, 1, 1, 0]",
+        b"0.0\t0.000e+00 1.000000e+00\r1.\r0",
+    ],
+)
+def test_traces_as_people_save_them(saved, tmp_path):
+    (tmp_path / "trace").write_bytes(saved)
+    gaps = losses.gaps_of(losses.read_trace(tmp_path / "trace"), packet_ms=20)
+    assert gaps.tolist() == [[0.04, 0.08]]
+
+
+def test_listed_gaps_are_sorted_and_joined():
+    assert losses.listed_gaps("5-6, 1.5–2;5.5-7,").tolist() == [[1.5, 2], [5, 7]]
+
+
+def test_mistakes_are_named_and_nothing_is_written(tmp_path):
+    source, target = write(tmp_path / "in.mid", ostinato(2)), tmp_path / "out.mid"
+    for name, content in {"wide": "01".encode("utf-16"), "two": b"0 1\n2", "none": b"\n"}.items():
+        (tmp_path / name).write_bytes(content)
+    for options, said in (
+        ({}, "exactly one of"),
+        ({"gaps": "1-2", "loss": "1%"}, "exactly one of"),
+        ({"gaps": "2-1"}, "is no gap"),
+        ({"gaps": "1,0-1,5"}, "decimal points"),
+        ({"gaps": "500-900"}, "give seconds"),
+        ({"loss": "0.05"}, "percent or a share"),
+        ({"loss": "0,5%"}, "decimal points"),
+        ({"loss": "120%"}, "percentages"),
+        ({"loss": "1%", "packet_ms": 0}, "packet's length"),
+        ({"trace": tmp_path / "wide"}, "not UTF-8"),
+        ({"trace": tmp_path / "two"}, '"2" in line 2'),
+        ({"trace": tmp_path / "none"}, "no packets"),
+        ({"gaps": "1-2", "picture": "a.gif"}, "should end in"),
+        ({"gaps": "1-2", "output": source, "overwrite": True}, "would replace an input"),
+    ):
+        with pytest.raises(UserError, match=said):
+            conceal(**{"input": source, "output": target, "model": "hold"} | options)
+    assert not target.exists()

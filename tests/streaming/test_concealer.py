@@ -1,0 +1,191 @@
+import gc
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from mido import Message
+
+from data_pipeline import UserError, load_corpus
+from nmp_jax import Concealer
+from nmp_jax.streaming.channel import Channel, Forecast
+from nmp_jax.tasks import make_task
+from tests.streaming.music import (
+    FIGURE,
+    drive,
+    in_order,
+    left_hanging,
+    off,
+    on,
+    ostinato,
+    pedal,
+    random_stream,
+    strikes,
+    write,
+)
+
+
+def test_with_no_loss_messages_come_straight_back(reckless):
+    concealer = Concealer(reckless)
+    stream = in_order(random_stream(0), [(1.0, Message("clock")), (30.0, on(60)), (50.0, off(60))])
+    for time, message in stream:  # the long silences are not taken for loss
+        assert concealer.tick(time) == []
+        (played,) = concealer.receive(message, time)
+        assert played is message
+
+
+def test_it_plays_an_ostinato_on_as_loudly_as_its_neighbours_and_only_on_its_channel(live):
+    stream = in_order(ostinato(9, 2, 40), ostinato(9, 5, 100, shift=1), ostinato(9, channel=9))
+    played = drive(Concealer(live), stream, 9, [(8.0, 8.5)])
+    filled = [(time, m) for time, m in strikes(played) if 8 <= time < 8.5]
+    for channel, velocity, shift in (2, 40, 0), (5, 100, 1):
+        own = [(time, m) for time, m in filled if m.channel == channel]
+        assert [(m.note - shift, m.velocity) for _, m in own] == [(n, velocity) for n in FIGURE[:3]]
+        np.testing.assert_allclose([time for time, _ in own], [8.025, 8.225, 8.425], atol=0.03)
+    assert {m.channel for _, m in filled} == {2, 5}
+
+
+def test_a_gap_past_the_horizon_fades_to_silence(live):
+    played = drive(Concealer(live), in_order(ostinato(8), [(7.0, pedal(127))]), 20, [(8.0, 19.0)])
+    velocities = [m.velocity for time, m in strikes(played) if time >= 8]
+    assert velocities == sorted(velocities, reverse=True) and velocities[-1] < velocities[0] == 70
+    assert played[-1][0] <= 9.01 and not left_hanging(played)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nothing_hangs_under_any_declared_loss(reckless, seed):
+    rng = np.random.default_rng(seed)
+    gaps = np.sort(rng.uniform(0, 8, 2 * rng.choice([1, 4, 30]))).reshape(-1, 2).tolist()
+    played = drive(Concealer(reckless if seed % 3 else "hold"), random_stream(seed), 12.5, gaps)
+    assert not left_hanging(played)
+    invented = [m for time, m in strikes(played) if any(a <= time < b for a, b in gaps)]
+    assert all(message.channel != 9 for message in invented)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nothing_hangs_when_packets_are_lost_delayed_and_repeated(reckless, seed):
+    """A packet goes every 20 ms. The concealer has only its timeout to go by."""
+    rng, stream, arrivals = np.random.default_rng(seed), random_stream(seed), []
+    lost = np.repeat(rng.random(130) < 0.3, rng.choice([1, 1, 20], 130))
+    for index in range(380):
+        sent = 0.02 * (index + 1)
+        packet = [(time, m) for time, m in stream if index == round(1000 * time) // 20]
+        if index == 0 or index >= len(lost) or not lost[index]:
+            arrivals.append((sent, (sent, packet)))
+        elif rng.random() < 0.5:
+            arrivals += [(sent + rng.uniform(0, 1), (sent, packet))] * rng.integers(1, 3)
+    concealer, played = Concealer(reckless, timeout=0.03), []
+    for now, packet in in_order(arrivals, [(tick / 70, None) for tick in range(900)]):
+        new = concealer.tick(now)
+        for time, message in packet[1] if packet else ():
+            new += concealer.receive(message, time)
+        new += concealer.heartbeat(packet[0]) if packet else []
+        played += [(now, message) for message in new]
+    assert not left_hanging(played)
+
+
+def test_a_missed_heartbeat_opens_a_gap_and_the_next_packet_ends_it(live):
+    concealer = Concealer(live, timeout=0.03)
+    assert concealer.tick(-5.0) == [] and concealer.tick(0.0) == [] and not concealer.in_gap
+    for time, message in in_order(ostinato(8), [(beat / 50, None) for beat in range(401)]):
+        concealer.receive(message, time) if message else concealer.heartbeat(time)
+        concealer.tick(time)
+    assert not concealer.tick(8.02) and not concealer.in_gap
+    assert concealer.tick(8.04) == [on(FIGURE[0])] and concealer.in_gap
+    concealer.heartbeat(8.06)
+    assert not concealer.in_gap
+
+
+def test_a_late_packet_never_strikes_twice(live):
+    concealer = Concealer(live)
+    played = drive(concealer, ostinato(8), 8.3, [(8.0, 8.3)])
+    assert [m.note for time, m in strikes(played) if time > 8] == [*FIGURE[:2]]
+    assert concealer.receive(on(FIGURE[0]), 8.025) == []
+    assert concealer.receive(on(FIGURE[1]), 8.26) == []
+    assert concealer.receive(on(90), 8.27) == [on(90)]  # nobody has played that one
+    assert concealer.receive(on(90), 8.27) == []
+    assert concealer.receive(on(FIGURE[1]), 8.31) == [off(FIGURE[1]), on(FIGURE[1])]  # on time
+    assert concealer.receive(off(FIGURE[1]), 8.29) == []
+
+
+def test_known_keys_and_pedals_are_put_right_when_a_gap_ends():
+    concealer = Concealer("hold")
+    for message in on(60, 50), on(64, 50), pedal(127), on(40, channel=1):
+        concealer.receive(message, 0.0)
+    concealer.lose(0.5)
+    played = concealer.resume(0.7, keys={0: [64, 67], 2: {50: 99}, 9: [36]}, pedals={})
+    assert played == [pedal(0), off(60), on(67, 50), off(40, 1), on(50, 99, 2)]
+    assert concealer.tick(100.0) == []  # what was confirmed is not cut short
+    assert concealer.close() == [off(64), off(67), off(50, 2)]
+
+
+@pytest.mark.parametrize(("gap_ends", "released"), [(0.02, 4.0), (0.3, 0.9), (0.45, 0.6)])
+def test_a_key_in_doubt_stays_until_its_release_was_more_likely_lost(gap_ends, released):
+    channel, times = Channel(0, None), np.array([0, 0.3, 0.6, 0.9])
+    channel.receive(on(60), -1.0, late=False)
+    channel.lose(0.0, Forecast(0.9, {60: 0.75}, (), times, {60: np.array([1, 0.7, 0.35, 0.2])}))
+    channel.resume(gap_ends)
+    assert channel.next_due == released and channel.tick(released) == [off(60)]
+
+
+@pytest.mark.parametrize("name", ["live", "thesis_lstm"])
+def test_its_predictions_are_the_offline_ones(name, request, tmp_path):
+    trained = request.getfixturevalue(name)
+    rng = np.random.default_rng(0)
+    times = np.sort(rng.integers(0, 1400, (len(range(50, 80)), 4))) / 100
+    stream = [
+        (t, m(note))
+        for note, row in enumerate(times, 50)
+        for t, m in zip(row, [on, off] * 2, strict=True)
+    ]
+    stream = in_order(stream, ostinato(14, shift=-24))
+    piece = load_corpus(write(tmp_path / "a.mid", stream), trained.config.data.roll).pieces
+    reader = make_task(trained.config).reader
+    offline = {
+        int(place): row
+        for block in reader.predictions(trained.params, reader.in_lanes(piece))
+        for place, row, real in zip(
+            block.place, np.asarray(block.probabilities), block.real, strict=True
+        )
+        if real
+    }
+    step = max(offline)
+    opens = step * (0.05 if name == "live" else 0.25) - (0 if name == "live" else 0.0105)
+    concealer = Concealer(trained, tempo_map=[(0.0, 120.0)])
+    drive(concealer, [each for each in stream if each[0] < opens], opens)
+    concealer.lose(opens)
+    np.testing.assert_allclose(concealer.predictions[0], offline[step], atol=2e-5)
+
+
+def test_nothing_compiles_and_memory_is_flat(reckless):
+    concealer, compiled, sizes = Concealer(reckless), [], []
+
+    def note(event, *_, **__):
+        compiled.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    tracemalloc.start()
+    try:
+        for start in range(0, 32, 8):
+            stream = [(start + time, m) for time, m in random_stream(0, channels=[0, 9])]
+            drive(concealer, stream, start + 8, [(start + 2, start + 3)], start)
+            gc.collect()
+            sizes.append([len(gc.get_objects()), tracemalloc.get_traced_memory()[0]])
+    finally:
+        tracemalloc.stop()
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert not compiled
+    assert (np.subtract(sizes[-1], sizes[1]) < [20, 30_000]).all()  # objects and bytes
+
+
+def test_mistakes_are_named(thesis_lstm):
+    for build, said in (
+        (lambda: Concealer("touch"), "a model for dynamics"),
+        (lambda: Concealer("echo_liv"), 'did you mean "echo_live"'),
+        (lambda: Concealer(thesis_lstm), "needs a beat"),
+        (lambda: Concealer(thesis_lstm, tempo_map=[(0, 0)]), "beats a minute"),
+        (lambda: Concealer("hold", timeout=-1), "give seconds"),
+        (lambda: Concealer("hold").tick(float("nan")), "give seconds"),
+    ):
+        with pytest.raises(UserError, match=said):
+            build()
