@@ -1,5 +1,8 @@
 """Figures of scores and predictions."""
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 import numpy as np
 from jaxtyping import UInt8
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -7,39 +10,48 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from nmp_jax.reporting.velocities import true_and_predicted
-from nmp_jax.tasks import Scores
-from nmp_jax.tasks.dynamics.task import Played
-from nmp_jax.tasks.gap_filling.task import Filled
+
+if TYPE_CHECKING:  # a report needs no JAX
+    from nmp_jax.tasks import Scores
+    from nmp_jax.tasks.dynamics.task import Played
+    from nmp_jax.tasks.gap_filling.task import Filled
 
 
 def training_pictures(
-    scores: Scores, example: Filled | list[Played]
+    scores: "Scores", example: "Filled | list[Played]"
 ) -> dict[str, UInt8[np.ndarray, "H W 3"]]:
-    if not isinstance(example, Filled):
+    if isinstance(example, list):
         return {"velocities": _pixels(true_and_predicted(example))}
     figures = {
-        "auc_heat_map": auc_heat_map(scores, example.lowest_pitch),
+        "auc_heat_map": auc_heat_maps({"model": scores}, example.lowest_pitch),
         "predicted_rolls": predicted_rolls(example),
     }
     return {name: _pixels(figure) for name, figure in figures.items()}
 
 
-def auc_heat_map(scores: Scores, lowest_pitch: int) -> Figure:
-    values = np.array(scores["auc_heat_map"], float)
-    horizons, keys = values.shape
-    figure = Figure(figsize=(8, 2.8))
-    axes = figure.add_axes((0.08, 0.18, 0.8, 0.7))
-    extent = (lowest_pitch - 0.5, lowest_pitch + keys - 0.5, 0.5, horizons + 0.5)
-    image = axes.imshow(values, origin="lower", aspect="auto", extent=extent, vmin=0.5, vmax=1)
-    axes.set(
-        xlabel="MIDI pitch", ylabel="steps ahead", title="AUC (blank where a pitch never sounds)"
-    )
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    figure.colorbar(image, figure.add_axes((0.9, 0.18, 0.02, 0.7)), extend="min")
+def auc_heat_maps(predictors: Mapping[str, "Scores"], lowest_pitch: int) -> Figure:
+    figure = Figure(figsize=(2 + 4.5 * len(predictors), 2.8), layout="constrained")
+    row = figure.subplots(1, len(predictors), sharey=True, squeeze=False)[0]
+    for axes, (name, scores) in zip(row, predictors.items(), strict=True):
+        values = np.array(scores["auc_heat_map"], float)
+        horizons, keys = values.shape
+        extent = (lowest_pitch - 0.5, lowest_pitch + keys - 0.5, 0.5, horizons + 0.5)
+        image = axes.imshow(
+            values,
+            origin="lower",
+            aspect="auto",
+            extent=extent,
+            clim=(0.5, 1),
+            interpolation="none",
+        )
+        axes.set(xlabel="MIDI pitch", title=name)
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    row[0].set_ylabel("steps ahead")
+    figure.colorbar(image, ax=row, label="AUC", extend="min")
     return figure
 
 
-def predicted_rolls(example: Filled) -> Figure:
+def predicted_rolls(example: "Filled") -> Figure:
     """For each gap: the heard steps in grey, then probabilities in blue with the truth as dots."""
     count, window, keys = example.actual.shape
     low = example.lowest_pitch

@@ -1,0 +1,101 @@
+"""What work folders hold, read without JAX and without the data."""
+
+import csv
+import dataclasses
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipeline import UserError
+from nmp_jax.config import Config, load_config
+from nmp_jax.config.sweep import SweepConfig, load_sweep
+from nmp_jax.training.work_folder import WorkFolder, read_json
+
+Curves = dict[str, Float[np.ndarray, "2 N"]]  # steps and values
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    config: Config
+    metrics: dict[str, Any]  # empty until it has finished
+    boards: Path
+
+    @property
+    def test(self) -> dict[str, Any]:
+        return self.metrics.get("test", {})
+
+    @property
+    def epochs(self) -> float:
+        return self.metrics["run"]["steps"] / self.metrics["run"]["steps_per_epoch"]
+
+    def losses(self) -> Curves:
+        """As TensorBoard shows them; of the first seed, where a trial has several."""
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        folder = next(
+            (each for each in (self.boards / "seed-0", self.boards) if each.is_dir()), None
+        )
+        if folder is None:
+            return {}
+        events = EventAccumulator(str(folder), {"scalars": 0, "images": 1}).Reload()
+        return {
+            part: np.array([(each.step, each.value) for each in events.Scalars(f"{part}/loss")]).T
+            for part in ("train", "valid")
+            if f"{part}/loss" in events.Tags()["scalars"]
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    name: str
+    config: SweepConfig
+    trials: list[dict[str, str]]  # the rows of trials.csv
+    winners: list[Run]
+
+
+def read_results(path: Path, name: str) -> list[Run | Search]:
+    """A run, a sweep, or every one of either in a folder of them."""
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder; give the work folder of a run or a sweep")
+    if found := _read(path, name):
+        return [found]
+    inside = [_read(child, f"{name}/{child.name}") for child in sorted(path.iterdir())]
+    if not any(inside):
+        raise UserError(f"{path} holds no run or sweep; give what was their --workdir")
+    return [each for each in inside if each]
+
+
+def _read(path: Path, name: str) -> Run | Search | None:
+    folder = WorkFolder(path)
+    if not (folder.config.is_file() and (folder.record.exists() or folder.metrics.exists())):
+        return None
+    if not (listed := path / "trials.csv").exists():
+        return _run(folder, name, folder.tensorboard)
+    config = load_sweep(folder.config)
+    trials = [*csv.DictReader(io.StringIO(listed.read_text("utf-8-sig")))]
+    if trials and not {"trial", "state", "value", *config.space} <= trials[0].keys():
+        raise UserError(f"{listed} has lost its columns; run the sweep again to rewrite it")
+    winners = []
+    for winner in sorted(path.glob("winners/trial-*/metrics.json")):
+        run = _run(WorkFolder(winner.parent), name, folder.tensorboard / winner.parent.name)
+        values = [f"{key}={short(run.config, key)}" for key in config.variant_keys]
+        label = ", ".join(values) or winner.parent.name
+        winners.append(dataclasses.replace(run, name=f"{name}: {label}"))
+    return Search(name, config, trials, winners)
+
+
+def _run(folder: WorkFolder, name: str, boards: Path) -> Run:
+    metrics = read_json(folder.metrics) if folder.metrics.exists() else {}
+    return Run(name, folder.path, load_config(folder.config), metrics, boards)
+
+
+def short(config: Config, key: str) -> str:
+    """A key's value, and of a corpus only its name."""
+    section, _, name = key.partition(".")
+    value = str(getattr(getattr(config, section), name))
+    return Path(value).name if key == "data.source" else value

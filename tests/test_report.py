@@ -1,0 +1,102 @@
+import base64
+import shutil
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+
+from data_pipeline import UserError, read_midi
+from nmp_jax.metrics.bootstrap import intervals
+from nmp_jax.report import report
+from nmp_jax.sweep import sweep
+from nmp_jax.train import train
+from tests.support import TINY, environment, write_config
+
+HOSTILE = "<img src=x onerror=alert(1)> $x^$ & 'é"
+
+
+@pytest.fixture(scope="module")
+def runs(chords, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    metrics = train("thesis_lstm", chords, folder / HOSTILE, TINY)
+    space = {"sampler": "grid", "space": {"train.learning_rate": [1e-5, 0.02]}}
+    sweep(write_config(folder / "s.yaml", TINY | {"sweep": space}), chords, folder / "swept")
+    return folder, metrics
+
+
+def test_a_browser_shows_every_figure_and_names_stay_text(runs, tmp_path):
+    folder, metrics = runs
+    script = (
+        "import sys; from nmp_jax.report import report; report(sys.argv[1], figures=sys.argv[2])"
+    )
+    script += "; assert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, folder, tmp_path], env=environment(), check=True)
+    saved = sorted(tmp_path.glob("*.svg"))
+    assert len(saved) == 14 and all(ET.parse(path).getroot().tag.endswith("svg") for path in saved)
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page, fetched = playwright.chromium.launch(executable_path=browser).new_page(), []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto((folder / "report.html").as_uri())
+        widths = page.eval_on_selector_all("img", "images => images.map(i => i.naturalWidth)")
+        assert len(widths) == len(saved) and min(widths) > 300
+        assert [url for url in fetched if not url.startswith("data:")] == [page.url]
+        assert f"{folder.name}/{HOSTILE}" in page.locator("h2").all_inner_texts()
+        text, model = page.inner_text("body"), metrics["test"]["model"]
+        low, high = model["intervals"]["mean_auc"]
+        assert (
+            f"{model['mean_auc']:.3f} [{low:.3f}, {high:.3f}]" in text
+            and low < model["mean_auc"] < high
+        )
+        leaders = page.locator("table", has_text="validation loss").locator("td:last-child")
+        assert leaders.all_inner_texts() == ["0.02", "1e-05"]
+        address = page.locator("a", has_text="true MIDI").first.get_attribute("href")
+    (tmp_path / "true.mid").write_bytes(base64.b64decode(address.partition(",")[2]))
+    true = metrics["examples"][0]["versions"]["true"]
+    assert sorted(read_midi(tmp_path / "true.mid").pitch) == sorted(true["pitch"])
+
+
+def test_an_unfinished_run_has_its_curve_and_nothing_is_overwritten(runs, tmp_path):
+    copy = shutil.copytree(runs[0] / HOSTILE, tmp_path / "run")
+    (copy / "metrics.json").unlink()
+    text = report(copy).read_text()
+    assert "has not finished" in text and text.count("<img") == 1
+    with pytest.raises(UserError, match="--overwrite"):
+        report(copy, output=shutil.copy(copy / "report.html", tmp_path))
+    with pytest.raises(UserError, match="holds no run"):
+        report(copy / "checkpoints")
+
+
+def test_intervals_are_those_of_a_plain_bootstrap():
+    from scipy.stats import bootstrap
+
+    sums = np.random.default_rng(0).gamma(2, size=(60, 2))
+    ours = intervals(sums, lambda totals: {"ratio": totals[:, 0] / totals[:, 1]})["ratio"]
+    theirs = bootstrap(
+        sums.T, lambda a, b: a.sum() / b.sum(), paired=True, method="percentile", rng=0
+    )
+    assert ours == pytest.approx(theirs.confidence_interval, abs=0.05)
+    assert np.isnan(intervals(sums[:1], lambda totals: {"sum": totals[:, 0]})["sum"]).all()
+
+
+def test_the_aucs_interval_follows_resampling_the_exact_auc():
+    from sklearn.metrics import roc_auc_score
+
+    from nmp_jax.tasks.gap_filling.tallies import CoarseRanking
+
+    rng, piece = np.random.default_rng(0), np.arange(30).repeat(40)
+    actual = rng.random(len(piece)) < 0.3
+    logits = rng.normal(-2, 1, len(piece)) + actual * rng.uniform(0, 3, 30)[piece]
+    scores, ranking = (1 / (1 + np.exp(-logits))).astype("f"), CoarseRanking((1, 1))
+    ranking.add(scores[:, None, None], actual[:, None, None], np.ones(len(piece), bool), piece)
+    ours = ranking.intervals(np.array([[roc_auc_score(actual, scores)]]))["mean_auc"]
+    drawn = (
+        np.arange(len(piece)).reshape(30, 40)[rng.integers(0, 30, 30)].ravel() for _ in range(200)
+    )
+    exact = [roc_auc_score(actual[rows], scores[rows]) for rows in drawn]
+    assert ours == pytest.approx(np.quantile(exact, [0.025, 0.975]), abs=0.015)
