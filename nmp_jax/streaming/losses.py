@@ -14,6 +14,7 @@ from data_pipeline.clock import Gaps
 
 MAX_TRACE_BYTES = 64 << 20  # ten hours of 1 ms packets, without separators
 MOST_PACKETS = 50_000_000
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's errors start with # too
 
 
 def listed_gaps(listed: str | Iterable[Sequence[float]]) -> Gaps:
@@ -93,8 +94,11 @@ def read_trace(path: Path) -> Bool[np.ndarray, "packets"]:
         raise UserError(f"{path} is not UTF-8 text; save it as that")
     digits = []
     for number, line in enumerate(text.splitlines(), 1):
-        for word in re.findall(r'[^\s,;|"\[\]]+', line.partition("#")[0]):
-            if not (found := re.fullmatch(r"([01]+)|([01])\.0*(?:[eE]\+?0+)?", word)):
+        cells = _COMMENT.sub("", line)
+        if re.search(r"(^|[,;|])\s*[,;|].*\d", cells):
+            raise UserError(f"{path} has an empty cell in line {number}; fill it with 0 or 1")
+        for word in re.findall(r'[^\s,;|"\[\]]+', cells):
+            if not (found := re.fullmatch(r"([01]+)|([01])(?:\.0*)?(?:[eE]\+?0+)?", word)):
                 raise UserError(
                     f'{path} has "{word[:20]}" in line {number}; a trace has only 0 for a packet '
                     "that arrived and 1 for one that was lost, so remove that or put # before it"

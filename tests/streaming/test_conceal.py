@@ -115,7 +115,7 @@ def test_gilbert_elliott_has_netems_loss_rate_and_burst_length():
         b"\xef\xbb\xbf0\r\n0\r\n1\r\n1\r\n0\r\n\r\n",
         b'# caf\xe9\n"0";"0";1;1;0;',
         b"[0, 0, 1, 1, 0]",
-        b"0.0\t0.000e+00 1.000000e+00\r1.\r0",
+        b"0E+00\t0.000e+00 1.000000e+00\r1.\r0",
     ],
 )
 def test_traces_as_people_save_them(saved, tmp_path):
@@ -130,7 +130,13 @@ def test_listed_gaps_are_sorted_and_joined():
 
 def test_mistakes_are_named_and_nothing_is_written(tmp_path):
     source, target = write(tmp_path / "in.mid", ostinato(2)), tmp_path / "out.mid"
-    for name, content in {"wide": "01".encode("utf-16"), "two": b"0 1\n2", "none": b"\n"}.items():
+    for name, content in {
+        "wide": "01".encode("utf-16"),
+        "two": b"0 1\n2",
+        "none": b"\n",
+        "hole": b"0,,1",
+        "failed": b"#DIV/0!,1",
+    }.items():
         (tmp_path / name).write_bytes(content)
     for options, said in (
         ({}, "exactly one of"),
@@ -144,6 +150,8 @@ def test_mistakes_are_named_and_nothing_is_written(tmp_path):
         ({"loss": "1%", "packet_ms": 0}, "packet's length"),
         ({"trace": tmp_path / "wide"}, "not UTF-8"),
         ({"trace": tmp_path / "two"}, '"2" in line 2'),
+        ({"trace": tmp_path / "hole"}, "empty cell in line 1"),
+        ({"trace": tmp_path / "failed"}, "#DIV/0!"),
         ({"trace": tmp_path / "none"}, "no packets"),
         ({"gaps": "1-2", "picture": "a.gif"}, "should end in"),
         ({"gaps": "1-2", "output": source, "overwrite": True}, "would replace an input"),
