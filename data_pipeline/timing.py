@@ -1,5 +1,8 @@
 """Ticks as beats and as seconds, through a file's tempo map. A beat is a quarter note."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -22,12 +25,12 @@ def beats_and_seconds(
     return beats, ticks / events.ticks_per_second
 
 
-def ticks_at(events: Events, seconds: Float[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:
-    """The nearest ticks to some times."""
+def tick_finder(events: Events) -> Callable[[float], int]:
+    """From a time, good to a microsecond, to the first tick that is not before it."""
     changes, _ = tempo_map(events)
-    knots = np.append(changes, changes[-1] + _FAR_TICKS)
-    ticks = np.interp(seconds, beats_and_seconds(events, knots)[1], knots)
-    return np.rint(ticks).astype(np.int64)
+    ticks = np.append(changes, changes[-1] + _FAR_TICKS).astype(float)
+    times = beats_and_seconds(events, ticks)[1]
+    return lambda seconds: math.ceil(np.interp(seconds - 1e-6, times, ticks))
 
 
 def tempo_map(events: Events) -> tuple[Int[np.ndarray, "C"], Float[np.ndarray, "C"]]:

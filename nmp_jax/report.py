@@ -15,6 +15,7 @@ from data_pipeline import UserError
 from data_pipeline.command import run_command
 from data_pipeline.files import atomic_write
 from data_pipeline.outputs import check_new
+from nmp_jax.reporting.page import SIGNATURE
 from nmp_jax.reporting.results import read_results
 
 PathLike = str | os.PathLike[str]
@@ -46,7 +47,8 @@ def report(
     target = Path(output).expanduser() if output else own or Path("report.html")
     if target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"the output {target} should end in .html")
-    check_new([target], [], overwrite or target == own)
+    renewed = target == own and target.is_file() and SIGNATURE in target.read_bytes()[:1000]
+    check_new([target], [], overwrite or renewed)
 
     from nmp_jax.reporting.sections import build_page  # Matplotlib is slow to load
 

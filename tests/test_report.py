@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from data_pipeline import UserError, read_midi
+from nmp_jax.config.sweep import load_sweep
 from nmp_jax.metrics.bootstrap import intervals
 from nmp_jax.report import report
 from nmp_jax.sweep import sweep
 from nmp_jax.train import train
+from nmp_jax.training.work_folder import WorkFolder
 from tests.support import TINY, environment, write_config
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^$ & 'é"
@@ -68,8 +70,20 @@ def test_an_unfinished_run_has_its_curve_and_nothing_is_overwritten(runs, tmp_pa
     assert "has not finished" in text and text.count("<img") == 1
     with pytest.raises(UserError, match="--overwrite"):
         report(copy, output=shutil.copy(copy / "report.html", tmp_path))
+    assert report(copy).read_text() == text
+    (copy / "report.html").write_text("my own notes")
+    with pytest.raises(UserError, match="--overwrite"):
+        report(copy)
     with pytest.raises(UserError, match="holds no run"):
         report(copy / "checkpoints")
+
+
+def test_a_sweep_over_models_is_read_back(tmp_path):
+    space = {"sweep": {"space": {"model.name": ["recurrent", "feedforward"]}}}
+    settings = load_sweep(write_config(tmp_path / "a.yaml", space)).settings()
+    WorkFolder(tmp_path / "swept").claim(settings, "", {})
+    (tmp_path / "swept/trials.csv").write_text("trial,state,value,steps,model.name\n")
+    assert "0 of 32 trials" in report(tmp_path / "swept").read_text()
 
 
 def test_intervals_are_those_of_a_plain_bootstrap():

@@ -164,7 +164,7 @@ class DataConfig(Section):
     window: Annotated[Whole, Field(ge=1, le=256)] = 10
     run_length: Annotated[Whole, Field(ge=1, le=16_384)] = 100
     stride: Annotated[Whole, Field(ge=1, le=256)] = 1
-    lost_share: Annotated[Real, Field(ge=0, le=0.5)] = 0.0
+    lost_share: Annotated[Real, Field(ge=0, le=0.15)] = 0.0
     transpose: Annotated[Whole, Field(ge=0, le=MOST_SEMITONES)] = 5
     only_four_four: bool = True
     only_piano: bool = True

@@ -157,6 +157,14 @@ def load_sweep(
     return sweep
 
 
+def stored_sweep(path: str | os.PathLike[str]) -> SweepConfig:
+    """From a work folder's `config.yaml`, whose run is spelt out for the first point alone."""
+    settings, searching = _split(read_settings(path))
+    search = validate_as(_SweepSection, searching).sweep
+    space = {key: _dimension(key, values) for key, values in search.space.items()}
+    return SweepConfig(validate(settings), search, space, settings)
+
+
 def with_defaults(settings: Settings) -> Settings:
     """A stored run's or sweep's settings, with any keys that have been added since."""
     run, searching = _split(settings)

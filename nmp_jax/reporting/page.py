@@ -5,8 +5,12 @@ import html
 import io
 import re
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SIGNATURE = b'<meta name="generator" content="nmp_jax.report">'
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
@@ -43,7 +47,11 @@ class Page:
         self._parts.append(f'<div class="table"><table>{"".join(lines)}</table></div>')
 
     def figure(
-        self, figure: Figure, name: str, caption: str, files: Iterable[tuple[str, str, bytes]] = ()
+        self,
+        figure: "Figure",
+        name: str,
+        caption: str,
+        files: Iterable[tuple[str, str, bytes]] = (),
     ) -> None:
         """`files` are (label, name, content) of MIDI to offer beside it."""
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
@@ -65,7 +73,7 @@ class Page:
             '<!doctype html><html lang="en"><meta charset="utf-8">'
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
             '<meta name="viewport" content="width=device-width">'
-            f'<meta name="generator" content="nmp_jax.report">{_element("title", self._title)}'
+            f"{SIGNATURE.decode()}{_element('title', self._title)}"
         )
         return "\n".join([head, f"<style>{_STYLE}</style>", *self._parts]).encode(errors="replace")
 

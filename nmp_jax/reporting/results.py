@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from data_pipeline import UserError
 from nmp_jax.config import Config, load_config
-from nmp_jax.config.sweep import SweepConfig, load_sweep
+from nmp_jax.config.sweep import SweepConfig, stored_sweep
 from nmp_jax.training.work_folder import WorkFolder, read_json
 
 Curves = dict[str, Float[np.ndarray, "2 N"]]  # steps and values
@@ -76,7 +76,7 @@ def _read(path: Path, name: str) -> Run | Search | None:
         return None
     if not (listed := path / "trials.csv").exists():
         return _run(folder, name, folder.tensorboard)
-    config = load_sweep(folder.config)
+    config = stored_sweep(folder.config)
     trials = [*csv.DictReader(io.StringIO(listed.read_text("utf-8-sig")))]
     if trials and not {"trial", "state", "value", *config.space} <= trials[0].keys():
         raise UserError(f"{listed} has lost its columns; run the sweep again to rewrite it")

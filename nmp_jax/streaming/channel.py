@@ -21,6 +21,7 @@ RESET_CONTROLLERS, ALL_NOTES_OFF = 121, (120, 123, 124, 125, 126, 127)
 PEDAL, WHEEL = 128, 256  # controls are numbered: a key by its pitch, a pedal from 128
 LINGER = 4.0  # seconds from a gap's start, for which a control may stay in doubt
 TOLERANCE = 0.05  # seconds; a strike is dropped if it is later, or follows its like sooner
+MOST_STACKED = 8  # note-ons of one key that are counted; some drum pads send no note-offs
 NEIGHBOURS = 12
 USUAL_VELOCITY = 64
 
@@ -53,6 +54,8 @@ class Channel:
         self._forecast = Forecast(0)
         self._changed: dict[int, float] = {}  # when the sender last changed each control
         self._struck: dict[int, float] = {}  # when each key was last struck, by either of us
+        self._newest = self._cleared = -math.inf  # of any message, and of an all-notes-off
+        self._ours: set[int] = set()  # the keys that sound because we struck them
         self._filled: set[int] = set()  # the keys that we have struck in this gap
         self._covered: dict[int, float] = {}  # the end of the last gap in which we struck each
         self._neighbours: deque[tuple[int, int]] = deque(maxlen=NEIGHBOURS)
@@ -67,21 +70,21 @@ class Channel:
         return min(strike, min(self._releases.values(), default=math.inf))
 
     def receive(self, message: Message, time: float, late: bool) -> list[Message]:
-        if message.type == "note_on" and message.velocity:
+        """`late` is for a message from a gap; one that has been overtaken is late too."""
+        late, self._newest = late or time < self._newest, max(time, self._newest)
+        if is_strike(message):
             return self._note_on(message, time, late)
         if message.type in ("note_on", "note_off"):
-            if time < self._struck.get(message.note, time):
-                return []  # it belongs to an earlier note than the one that sounds
-            self._changed[message.note] = max(time, self._changed.get(message.note, time))
-            self._set(message.note, self.engaged[message.note] - 1, time)
-        elif message.type == "pitchwheel":
+            return self._note_off(message, time)
+        if message.type == "pitchwheel":
             return self._move(message, WHEEL, message.pitch != 0, time, late)
-        elif message.is_cc() and message.control in PEDALS:
+        if message.is_cc() and message.control in PEDALS:
             return self._move(message, PEDAL + message.control, message.value > 0, time, late)
-        elif message.is_cc() and message.control in (RESET_CONTROLLERS, *ALL_NOTES_OFF):
-            for control in [*self.engaged]:
-                if (control >= PEDAL) == (message.control == RESET_CONTROLLERS):
-                    self._set(control, 0, time)
+        if message.is_cc() and message.control in ALL_NOTES_OFF:
+            return self._all_notes_off(message, time)
+        if message.is_cc(RESET_CONTROLLERS):
+            for control in self.engaged.keys() - self.keys:
+                self._set(control, 0, time)
         return [message]
 
     def tick(self, now: float) -> list[Message]:
@@ -135,7 +138,6 @@ class Channel:
             control, value = PEDAL + pedal, values.get(pedal, 0)
             if control in self._deadlines or bool(value) != (control in self.engaged):
                 played.append(self._message("control_change", control=pedal, value=value))
-                self._changed[control] = now
                 self._set(control, int(value > 0), now)
                 self._trust(control)
         return played
@@ -144,13 +146,33 @@ class Channel:
         self._strikes.clear()
         return [off for control in [*self.engaged] for off in self._release(control, now)]
 
+    def _note_off(self, message: Message, time: float) -> list[Message]:
+        key = message.note
+        self._changed[key] = max(time, self._changed.get(key, time))
+        if self.engaged[key] == 1 and not self._ends_by(key, time):
+            self._doubt_if(key not in self._deadlines, key, self._struck[key])
+            return []
+        self._set(key, self.engaged[key] - 1, time)
+        return [message]
+
+    def _all_notes_off(self, message: Message, time: float) -> list[Message]:
+        self._cleared = max(self._cleared, time)
+        ended = [key for key in self.keys if self._ends_by(key, time)]
+        spares_some = len(ended) < len(self.keys)
+        one_by_one = [off for key in ended for off in self._release(key, time)]
+        return one_by_one if spares_some else [message]
+
+    def _ends_by(self, key: int, time: float) -> bool:
+        """Whether a release at that time is for the note that sounds, and not an earlier one."""
+        return time >= self._struck[key] - (TOLERANCE if key in self._ours else 0)
+
     def _note_on(self, message: Message, time: float, late: bool) -> list[Message]:
         key = message.note
-        changed = self._changed.get(key, -math.inf)
-        ours = key in self._filled or time < self._covered.get(key, time)
-        if time < changed or (late and (ours or time == self._struck.get(key))):
+        changed = max(self._cleared, self._changed.get(key, -math.inf))
+        filled = key in self._filled or time < self._covered.get(key, time)
+        if time < changed or (late and (filled or time == self._struck.get(key))):
             return []
-        played = self._release(key, time) if key in self._deadlines else []
+        played = self._release(key, time) if key in self._deadlines or key in self._ours else []
         self._changed[key] = self._struck[key] = self.last_note = time
         self._neighbours.append((key, message.velocity))
         self._set(key, self.engaged[key] + 1, time, struck=True)
@@ -177,6 +199,7 @@ class Channel:
         self._struck[key] = time
         self._filled.add(key)
         self._set(key, 1, time, struck=True)
+        self._ours.add(key)
         return [*played, self._message("note_on", note=key, velocity=max(1, round(velocity)))]
 
     def _release(self, control: int, time: float) -> list[Message]:
@@ -190,9 +213,10 @@ class Channel:
 
     def _set(self, control: int, count: int, time: float, struck: bool = False) -> None:
         if count > 0:
-            self.engaged[control] = count
+            self.engaged[control] = min(count, MOST_STACKED)
         else:
             del self.engaged[control]
+            self._ours.discard(control)
             self._trust(control)
         if self.history and control < PEDAL and (struck or count <= 0):
             (self.history.strike if struck else self.history.release)(control, time)
@@ -215,3 +239,7 @@ class Channel:
 
     def _message(self, kind: str, **fields: int) -> Message:
         return Message(kind, channel=self.number, **fields)
+
+
+def is_strike(message: Message) -> bool:
+    return message.type == "note_on" and message.velocity > 0

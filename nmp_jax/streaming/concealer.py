@@ -12,7 +12,7 @@ from mido import Message
 from data_pipeline import ClockSettings, UserError
 from data_pipeline.notes import DRUM_CHANNEL
 from nmp_jax import runtime
-from nmp_jax.streaming.channel import Channel, Forecast
+from nmp_jax.streaming.channel import TOLERANCE, Channel, Forecast
 from nmp_jax.streaming.history import History
 from nmp_jax.streaming.time_bases import BeatGrid, Clock, TempoMap, TimeBase
 from nmp_jax.training.model_file import TrainedModel, load_model
@@ -20,6 +20,7 @@ from nmp_jax.training.model_file import TrainedModel, load_model
 HOLD = "hold"
 HOLD_SECONDS = 2.0  # the horizon where no model predicts
 HINDSIGHT = 0.25  # seconds for which the model waits, so that it can still be told of a loss
+LONGEST_WAIT = 1.0  # seconds for which the model may go unfed
 RESTING = 8.0  # seconds without a note, after which nothing is invented for a channel
 
 Keys = Mapping[int, Collection[int] | Mapping[int, int]]  # by channel: pitches, or their velocities
@@ -29,6 +30,11 @@ Pedals = Mapping[int, Mapping[int, int]]  # by channel: the values of controller
 class _Gap(NamedTuple):
     since: float
     detected: bool  # by the timeout, and not declared by the caller
+
+    def is_ended_by(self, sent: float, now: float) -> bool:
+        """A straggler does not end a gap that the caller has declared."""
+        current = self.detected or sent >= min(now - TOLERANCE, self.since + HOLD_SECONDS)
+        return sent >= now or (current and sent > self.since)
 
 
 class Concealer:
@@ -59,7 +65,7 @@ class Concealer:
         self._timeout = timeout or math.inf
         self._hindsight = max(HINDSIGHT, timeout or 0)
         self._start: float | None = None  # all times below count from it
-        self._now, self._recovered = 0.0, -math.inf
+        self._now, self._fed, self._recovered = 0.0, 0.0, -math.inf
         self._arrived, self._newest = math.inf, -math.inf  # no timeout before the first packet
         self._gap: _Gap | None = None
         self._channels: dict[int, Channel] = {}
@@ -109,7 +115,7 @@ class Concealer:
         time = self._relative(time)
         played = self._arrive(time)
         stale = self.in_gap or time < self._newest
-        return played if stale else played + self._confirm(max(time, self._now), keys, pedals)
+        return played if stale else played + self._confirm(time, keys, pedals)
 
     def tick(self, now: float) -> list[Message]:
         """Call this every few milliseconds."""
@@ -117,10 +123,7 @@ class Concealer:
         if not self._gap and self._now - self._arrived > self._timeout:
             self._open(_Gap(self._newest, detected=True))
         played = self._play_until(self._now)
-        settled = math.floor(self._base.position(self._now - self._hindsight))
-        for channel in self._channels.values():
-            if channel.history:
-                channel.history.feed(settled)
+        self._feed(self._now)
         return played
 
     def lose(self, since: float) -> None:
@@ -150,6 +153,12 @@ class Concealer:
             self._start = time
         return round(time - self._start, 6)
 
+    def _feed(self, now: float) -> None:
+        self._fed, settled = now, math.floor(self._base.position(now - self._hindsight))
+        for channel in self._channels.values():
+            if channel.history:
+                channel.history.feed(settled)
+
     def _channel(self, number: int) -> Channel:
         if number not in self._channels:
             history = None
@@ -163,10 +172,12 @@ class Concealer:
             self._now = max(self._now, time)  # no tick fell in this gap
             self._open(_Gap(self._newest, detected=True))
         gap, played = self._gap, []
-        if gap and (time >= self._now or (gap.detected and time > gap.since)):
+        if gap and gap.is_ended_by(time, self._now):
             self._now = max(self._now, time)
             played = self._close()
         self._arrived, self._newest = max(self._now, time), max(self._newest, time)
+        if time - self._fed > LONGEST_WAIT:  # for a caller that ticks only in gaps
+            self._feed(time)
         return played
 
     def _open(self, gap: _Gap) -> None:

@@ -13,7 +13,7 @@ from nmp_jax.streaming.time_bases import TimeBase
 if TYPE_CHECKING:
     from nmp_jax.streaming.predictor import Predictor
 
-MOST_STEPS_BEHIND = 64  # earlier ones are skipped, so that a pause in the calls costs no time
+MOST_BEHIND = 4.0  # seconds; earlier steps are skipped, so that a pause in the calls costs no time
 
 
 @dataclasses.dataclass
@@ -65,7 +65,8 @@ class History:
         """Takes in the steps before `stop`."""
         if stop <= self.next_step:
             return
-        for step in range(max(self.next_step, stop - MOST_STEPS_BEHIND), stop):
+        earliest = math.floor(self._base.position(self._base.seconds(stop) - MOST_BEHIND))
+        for step in range(max(self.next_step, earliest), stop):
             if self._state is not None:
                 self._state = self._predictor.advance(self._state, self._waiting.pop())
             elif len(self._waiting) == self._predictor.window - 1:

@@ -2,20 +2,19 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-import numpy as np
 from mido import Message
 
 from data_pipeline.clock import Gaps
 from data_pipeline.events import META, SYSEX, Events
 from data_pipeline.splicing import Placed, splice
-from data_pipeline.timing import beats_and_seconds, tempo_map, ticks_at
-from nmp_jax.streaming.channel import PEDALS
-from nmp_jax.streaming.concealer import Concealer, Keys, Pedals
+from data_pipeline.timing import beats_and_seconds, tempo_map, tick_finder
+from nmp_jax.streaming.channel import ALL_NOTES_OFF, PEDALS, RESET_CONTROLLERS, is_strike
+from nmp_jax.streaming.concealer import LONGEST_WAIT, Concealer, Keys, Pedals
 from nmp_jax.streaming.time_bases import TempoMap
 
-LONGEST_WAIT = 0.25  # seconds between ticks
 _NO_PITCH = -128  # further from any pitch than the others are
 
 
@@ -39,7 +38,7 @@ def play(
         detection: Seconds from the start of a gap until the concealer is told.
         keys_known: Whether it is told at each gap's end which keys and pedals are down.
     """
-    receiver, sender = _Receiver(concealer), _Sender()
+    receiver, sender = _Receiver(concealer, tick_finder(events)), _Sender()
     order = events.tick.argsort(kind="stable")
     seconds = beats_and_seconds(events, events.tick[order])[1].round(6)
     ahead = deque(gaps.round(6).tolist())
@@ -61,8 +60,8 @@ def play(
         elif arrives or event.content[0] == META:
             receiver.placed.append(event)
     pass_gaps(math.inf)
-    receiver.wait(math.inf)
-    return splice(events, receiver.in_ticks(events))
+    receiver.finish()
+    return splice(events, receiver.placed)
 
 
 class _Sender:
@@ -73,12 +72,16 @@ class _Sender:
         self._pedals: dict[int, dict[int, int]] = defaultdict(dict)
 
     def send(self, message: Message) -> None:
-        if _strikes(message):
+        if is_strike(message):
             self._keys[message.channel][message.note].append(message.velocity)
         elif hasattr(message, "velocity"):
             del self._keys[message.channel][message.note][:1]
         elif message.is_cc() and message.control in PEDALS:
             self._pedals[message.channel][message.control] = message.value
+        elif message.is_cc() and message.control in ALL_NOTES_OFF:
+            self._keys[message.channel].clear()
+        elif message.is_cc(RESET_CONTROLLERS):
+            self._pedals[message.channel].clear()
 
     def keys(self) -> Keys:
         return {
@@ -90,24 +93,32 @@ class _Sender:
         return self._pedals
 
 
+class _Open(NamedTuple):
+    """A note that sounds."""
+
+    track: int
+    tick: int
+
+
 class _Receiver:
     """Puts the concealer's messages on tracks, and each note's end on that of its start."""
 
-    def __init__(self, concealer: Concealer) -> None:
-        self._concealer, self._now = concealer, 0.0
+    def __init__(self, concealer: Concealer, tick_at: Callable[[float], int]) -> None:
+        self._concealer, self._tick_at, self._now = concealer, tick_at, 0.0
         self.placed: list[Placed] = []
-        self._added: dict[int, float] = {}  # the time of each of `placed` that has no tick yet
-        self._open: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self._has_lost = False
+        self._open: dict[tuple[int, int], list[_Open]] = defaultdict(list)
         self._tracks: dict[int, dict[int, int]] = defaultdict(dict)  # by channel and pitch
         concealer.tick(0.0)
 
     def wait(self, until: float) -> None:
-        """Ticks whenever something is due. Nothing is learnt after the last event."""
-        while (due := self._concealer.next_due) < math.inf or until < math.inf:
-            step = min(due, self._now + LONGEST_WAIT) if until < math.inf else due
-            if step >= until:
-                return
-            self._tick(step)
+        """Ticks whenever something is due, and often enough for the model to keep up."""
+        while (due := min(self._concealer.next_due, self._now + LONGEST_WAIT)) < until:
+            self._tick(due)
+
+    def finish(self) -> None:
+        while (due := self._concealer.next_due) < math.inf:
+            self._tick(due)
 
     def miss(
         self, start: float, told: float, end: float, keys: Keys | None, pedals: Pedals | None
@@ -116,55 +127,50 @@ class _Receiver:
         self._tick(told)
         self._concealer.lose(start)
         self.wait(end)
-        self._now = end
-        self._add(self._concealer.resume(end, keys, pedals))
+        self._now, self._has_lost = end, True
+        self._add(self._concealer.resume(end, keys, pedals), self._tick_at(end))
 
     def receive(self, message: Message, time: float, event: Placed) -> None:
         self.wait(time)
-        self._now = time
         self._tracks[message.channel].setdefault(_NO_PITCH, event.track)
-        for played in self._concealer.receive(message, time):
-            if played is not message:
-                self._add([played])
-                continue
-            self.placed.append(event)
-            if (opened_on := self._follow(message, event.track)) != event.track:
-                self._append(opened_on, message)
-
-    def in_ticks(self, events: Events) -> list[Placed]:
-        ticks = ticks_at(events, np.array([*self._added.values()]))
-        placed = [*self.placed]
-        for index, tick in zip(self._added, ticks.tolist(), strict=True):
-            placed[index] = placed[index]._replace(tick=tick)
-        return placed
+        ours = [each for each in self._concealer.receive(message, time) if each is not message]
+        # A player may take another track's note-off after this tick's note-on.
+        self._add(ours, event.tick, before_track=event.track)
+        self.placed.append(event)
+        if is_strike(message):
+            self._opened(message, _Open(event.track, event.tick))
+        elif (
+            (note := self._closed(message, event.track))
+            and self._has_lost
+            and note.track != event.track
+        ):
+            self.placed.append(event._replace(track=note.track))
 
     def _tick(self, now: float) -> None:
         self._now = max(self._now, now)
-        self._add(self._concealer.tick(self._now))
+        if played := self._concealer.tick(self._now):
+            self._add(played, self._tick_at(self._now))
 
-    def _add(self, messages: Iterable[Message]) -> None:
+    def _add(self, messages: Iterable[Message], tick: int, before_track: int | None = None) -> None:
         for message in messages:
             tracks, pitch = self._tracks[message.channel], getattr(message, "note", 0)
             nearest = min(tracks, key=lambda other: abs(other - pitch), default=None)
-            track = 0 if nearest is None else tracks[nearest]
-            self._append(self._follow(message, track), message)
+            track, when = 0 if nearest is None else tracks[nearest], tick
+            if is_strike(message):
+                self._opened(message, _Open(track, tick))
+            elif note := self._closed(message, track):
+                sooner = before_track not in (None, note.track)
+                track, when = note.track, max(note.tick, tick - sooner)
+            self.placed.append(Placed(track, when, bytes(message.bytes())))
 
-    def _append(self, track: int, message: Message) -> None:
-        self._added[len(self.placed)] = self._now
-        self.placed.append(Placed(track, 0, bytes(message.bytes())))
+    def _opened(self, message: Message, note: _Open) -> None:
+        self._open[message.channel, message.note].append(note)
+        self._tracks[message.channel][message.note] = note.track
 
-    def _follow(self, message: Message, track: int) -> int:
-        """Notes where each note starts, and returns the track that the message belongs on."""
-        if not hasattr(message, "velocity"):
-            return track
-        open_on = self._open[message.channel, message.note]
-        if _strikes(message):
-            open_on.append(track)
-            self._tracks[message.channel][message.note] = track
-        elif open_on:
-            return open_on.pop(open_on.index(track) if track in open_on else 0)
-        return track
-
-
-def _strikes(message: Message) -> bool:
-    return message.type == "note_on" and message.velocity > 0
+    def _closed(self, message: Message, track: int) -> _Open | None:
+        """The note that a note-off ends: the oldest on its own track, or else on any."""
+        if not (
+            hasattr(message, "velocity") and (notes := self._open[message.channel, message.note])
+        ):
+            return None
+        return notes.pop(next((i for i, note in enumerate(notes) if note.track == track), 0))

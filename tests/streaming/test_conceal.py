@@ -11,7 +11,7 @@ from nmp_jax import Concealer
 from nmp_jax.conceal import conceal
 from nmp_jax.streaming import losses
 from nmp_jax.streaming.playback import play, tempi
-from tests.streaming.music import left_hanging, on, ostinato, random_stream, write
+from tests.streaming.music import drive, left_hanging, off, on, ostinato, random_stream, write
 from tests.support import command
 
 
@@ -63,6 +63,27 @@ def test_events_outside_gaps_survive_and_no_track_is_left_hanging(
             m.type == "note_on" and 3000 <= t < 7500 for t, m in after if (t, m) not in before
         )
     assert invented
+
+
+def test_a_file_is_heard_whole_as_a_live_stream_is(live, tmp_path):
+    events = parse_events(write(tmp_path / "in.mid", ostinato(12)).read_bytes())
+    from_file, streamed = Concealer(live), Concealer(live)
+    play(events, np.array([[11, 11.5]]), from_file, 0, False)
+    drive(streamed, ostinato(12), 12, [(11, 11.5)])
+    np.testing.assert_allclose(from_file.predictions[0], streamed.predictions[0], atol=1e-6)
+
+
+def test_known_keys_follow_all_notes_off_and_never_silence_a_real_note(tmp_path):
+    cleared = [(0.0, on(50)), (1.0, mido.Message("control_change", control=123))]
+    tracks = [*cleared, (4.0, on(60)), (5.0, off(60))], [(2.0, on(60)), (3.05, off(60))]
+    events = parse_events(write(tmp_path / "in.mid", *tracks).read_bytes())
+    for keys_known, ends in (True, 3100), (False, 3999):
+        (tmp_path / "out.mid").write_bytes(
+            play(events, np.array([[3, 3.1]]), Concealer("hold"), 0, keys_known)
+        )
+        first, second = by_track(tmp_path / "out.mid")
+        assert first == by_track(tmp_path / "in.mid")[0]
+        assert second[:-1] == [(2000, on(60)), (ends, off(60))]
 
 
 def test_it_never_sees_what_lay_in_a_gap(reckless, tmp_path):

@@ -108,6 +108,40 @@ def test_a_late_packet_never_strikes_twice(live):
     assert concealer.receive(off(FIGURE[1]), 8.29) == []
 
 
+ALL_OFF = Message("control_change", control=123)
+
+
+@pytest.mark.parametrize(
+    ("arriving", "expected"),
+    [
+        ([(1, on(60)), (1.2, on(60)), (1.1, off(60)), (1.3, off(60))], [0, 1, 2, 3]),
+        ([(1, on(60)), (1.1, on(64)), (1, on(60)), (1.2, off(60)), (1.2, off(64))], [0, 1, 3, 4]),
+        ([(1.1, ALL_OFF), (1.0, on(60))], [0]),
+        ([(1.6, on(60)), (1.2, ALL_OFF), (1.7, off(60))], [0, 2]),
+        ([(1.2, pedal(0)), (1.1, pedal(127))], [0]),
+    ],
+)
+def test_packets_that_overtake_or_repeat_one_another(arriving, expected):
+    concealer = Concealer("hold")
+    played = [each for time, message in arriving for each in concealer.receive(message, time)]
+    assert played == [arriving[index][1] for index in expected] and concealer.close() == []
+
+
+def test_packets_that_trail_the_receivers_clock_still_end_gaps_and_notes():
+    concealer = Concealer("hold")
+    concealer.lose(1.0)
+    concealer.tick(1.505)
+    assert concealer.heartbeat(1.49, {0: [60, 62]}, {0: {64: 127}}) == [
+        pedal(127),
+        on(60, 64),
+        on(62, 64),
+    ]
+    assert not concealer.in_gap
+    assert concealer.receive(off(60), 1.5) + concealer.receive(pedal(0), 1.5) == [off(60), pedal(0)]
+    assert concealer.receive(on(62), 1.6) == [off(62), on(62)]
+    assert concealer.receive(off(62), 1.7) and concealer.close() == []
+
+
 def test_known_keys_and_pedals_are_put_right_when_a_gap_ends():
     concealer = Concealer("hold")
     for message in on(60, 50), on(64, 50), pedal(127), on(40, channel=1):

@@ -77,7 +77,7 @@ class LiveGapFilling(GapFilling):
         return {name: self._with_heard(row, trial, *plans[name]) for name, row in scores.items()}
 
     def _trial(self, data: Dataset) -> TrialGaps:
-        return TrialGaps(data.pieces, self.clock, self.reader.count(data))
+        return TrialGaps(data.pieces, self.clock, self.reader.every, self.reader.count(data))
 
     def _with_heard(
         self, scores: Scores, trial: TrialGaps, plan: Plan, pedal_steps: float, tested: bool = True

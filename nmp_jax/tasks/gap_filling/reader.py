@@ -22,7 +22,9 @@ class Reader:
 
     def __init__(self, model: GapModel, every: int) -> None:
         self.model, self.every = model, every
-        self.chunk = max(64, 8 * every)  # windows of a lane in one block
+        self.chunk = min(
+            64 * every, max(320 - 320 % every, every)
+        )  # windows of a lane in one block
         self.read = jax.jit(self._block)
         self._predict = jax.jit(self._prediction)
 

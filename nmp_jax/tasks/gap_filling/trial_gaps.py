@@ -19,17 +19,19 @@ _SLOT = LONGEST + 4 * _MARGIN
 class TrialGaps:
     """Fill it by reading `tap` to its end."""
 
-    def __init__(self, pieces: Sequence[Piece], clock: ClockSettings, predictions: int) -> None:
+    def __init__(
+        self, pieces: Sequence[Piece], clock: ClockSettings, every: int, predictions: int
+    ) -> None:
         self._pieces, self._step = pieces, clock.step_seconds
-        self._one_in = -(-predictions // MOST_GAPS)
+        self._every, self._one_in = every, -(-predictions // MOST_GAPS)
 
     def tap(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
         """Keeps a sample, and hands on what concerns the keys that are down."""
-        places, owners, kept, seen = [], [], [], 0
+        places, owners, kept = [], [], []
         for prediction in predictions:
-            real = np.flatnonzero(prediction.real)
-            chosen, seen = real[-seen % self._one_in :: self._one_in], seen + len(real)
-            places.append(np.asarray(prediction.place)[chosen])
+            place = np.asarray(prediction.place)
+            chosen = np.asarray(prediction.real) & (place // self._every % self._one_in == 0)
+            places.append(place[chosen])
             owners.append(prediction.piece[chosen])
             kept.append(np.asarray(prediction.probabilities)[chosen])
             yield prediction.of_first(len(KEYS))
