@@ -9,3 +9,5 @@ data:
 train:
   max_steps: 3000
   schedule_steps: 3000
+  validate_steps: 1500
+  validate_windows: 20000

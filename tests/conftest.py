@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,11 @@ import pytest
 from tests.support import write_corpus
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # the same on every machine
+# Most of the tests' time is spent compiling tiny programs. A GPU, and the wheel, run optimised.
+if "NMP_JAX_INSTALLED_PYTHON" not in os.environ and not shutil.which("nvidia-smi"):
+    os.environ["XLA_FLAGS"] = (
+        f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

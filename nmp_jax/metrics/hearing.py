@@ -30,7 +30,7 @@ class Sound(NamedTuple):
     def scores(self, seconds: float) -> dict[str, float | None]:
         return {
             "frame_f1": float(self.frames.f1),
-            "consonance": float(self.consonance / self.sounding_frames)
+            "frame_consonance": float(self.consonance / self.sounding_frames)
             if self.sounding_frames
             else None,
             "wrong_notes_per_second": float(ratio(self.wrong_notes, seconds)),

@@ -19,7 +19,7 @@ _BY_GAP = {
     "pedal_frame_f1": "frame F1 with the pedal",
     "onset_precision": "onset precision",
     "onset_recall": "onset recall",
-    "consonance": "consonance",
+    "frame_consonance": "consonance",
     "wrong_notes_per_second": "wrong notes a second",
 }
 

@@ -18,8 +18,8 @@ _HEARD_COLUMNS = {
     "pedal_frame_f1": "+pedal",
     "onset_precision": "onset precision",
     "onset_recall": "recall",
-    "consonance": "consonance",
-    "pedal_consonance": "+pedal",
+    "frame_consonance": "consonance",
+    "pedal_frame_consonance": "+pedal",
     "wrong_notes_per_second": "wrong notes/s",
     "pedal_wrong_notes_per_second": "+pedal",
 }

@@ -44,7 +44,7 @@ def test_the_pedal_lets_notes_ring_and_excuses_striking_one_that_does():
     assert (scores["wrong_notes_per_second"], scores["pedal_wrong_notes_per_second"]) == (2, 1)
     assert scores["frame_f1"] == pytest.approx(2 * 96 / (100 + 156))
     assert scores["pedal_frame_f1"] == pytest.approx(2 * 146 / (200 + 156))
-    assert scores["consonance"] == pytest.approx((19 + 0.010 / 0.075) / 20)
+    assert scores["frame_consonance"] == pytest.approx((19 + 0.010 / 0.075) / 20)
 
 
 def test_silence_scores_nothing():

@@ -1,0 +1,81 @@
+"""Runs every experiment of both papers, and writes a report. Run it again to resume.
+
+Example:
+  python -m nmp_jax.reproduce --quick
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from absl import flags
+
+from data_pipeline.command import run_command
+from nmp_jax.report import report
+from nmp_jax.reporting.results import Search, read_results
+from nmp_jax.reporting.tables import summary_table
+from nmp_jax.reproducing import experiments
+from nmp_jax.sweep import sweep
+from nmp_jax.train import train
+
+logger = logging.getLogger("nmp_jax.reproduce")
+
+
+def reproduce(
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    quick: bool = False,
+    only: Iterable[str] = (),
+    corpora: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Returns the report's path. Each experiment gets a work folder of its own in `workdir`.
+
+    Args:
+        workdir: By default `runs/reproduction`, or `runs/reproduction-quick`.
+        quick: Trains briefly, and a small StyleNet. It shows that everything runs.
+        only: The experiments whose names start with any of these, such as "thesis_5_2".
+        corpora: A folder with `jsb`, `nottingham`, `piano_midi` and `piano_dataset` in it, in
+            place of downloads.
+    """
+    folder = Path(workdir or f"runs/reproduction{'-quick' if quick else ''}").expanduser()
+    local = Path(corpora).expanduser() if corpora else None
+    overrides = {
+        name: experiments.local_sources(name, local) | (experiments.QUICK[name] if quick else {})
+        for name in experiments.chosen(only)
+    }
+    for number, (name, changes) in enumerate(overrides.items(), 1):
+        logger.info("experiment %d of %d: %s", number, len(overrides), name)
+        run = sweep if experiments.is_sweep(name) else train
+        run(name, workdir=folder / name, overrides=changes)
+
+    from nmp_jax.reproducing.pictures import draw_pictures
+
+    for path in draw_pictures(folder):
+        logger.info("drew %s", path)
+    return report(folder)
+
+
+def _main(given: flags.FlagValues) -> None:
+    page = reproduce(**given.flag_values_dict())
+    found = read_results(page.parent, "")
+    runs = [run for each in found for run in (each.winners if isinstance(each, Search) else [each])]
+    rows = ((run.name.lstrip("/"), run.epochs, run.test) for run in runs if run.metrics)
+    print(summary_table(rows), f"The report is {page}.", sep="\n\n")
+
+
+def _flags() -> flags.FlagValues:
+    own = flags.FlagValues()
+    flags.DEFINE_string("workdir", None, "By default, runs/reproduction.", flag_values=own)
+    flags.DEFINE_bool("quick", False, "Trains briefly, to show that it all runs.", flag_values=own)
+    only_help = f"Runs those whose names start so, of: {', '.join(experiments.QUICK)}."
+    flags.DEFINE_list("only", [], only_help, flag_values=own)
+    corpora_help = (
+        "A folder with jsb, nottingham, piano_midi and piano_dataset; nothing is fetched."
+    )
+    flags.DEFINE_string("corpora", None, corpora_help, flag_values=own)
+    return own
+
+
+if __name__ == "__main__":
+    run_command(_main, _flags(), __doc__)

@@ -1,0 +1,1 @@
+"""The papers' experiments as a list of presets, and their pictures of filled gaps."""
