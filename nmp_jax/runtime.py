@@ -3,7 +3,9 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import cache_folder
@@ -20,13 +22,24 @@ def configure() -> None:
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(_compilation_cache()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     counted_by_flag = "device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not counted_by_flag:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # too late: the caller's program has used JAX
             jax.config.update("jax_num_cpu_devices", min(cores or 1, MOST_CPU_DEVICES))
+
+
+def _compilation_cache() -> Path:
+    """One that cannot be written only costs time."""
+    folder = cache_folder() / "compiled"
+    warnings.filterwarnings("ignore", "Error .* compilation cache entry .*: (OS|Permission)Error")
+    with contextlib.suppress(OSError):  # a full disk leaves empty entries, which JAX never mends
+        for entry in os.scandir(folder):
+            if entry.name.endswith("-cache") and not entry.stat().st_size:
+                Path(entry).unlink()
+    return folder
 
 
 def join_hosts(coordinator: str | None, hosts: int | None, index: int | None) -> None:

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ class Run:
         )
         if folder is None:
             return {}
+        logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every resumption
         events = EventAccumulator(str(folder), {"scalars": 0, "images": 1}).Reload()
         return {
             part: np.array([(each.step, each.value) for each in events.Scalars(f"{part}/loss")]).T

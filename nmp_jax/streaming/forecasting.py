@@ -32,5 +32,5 @@ def forecast(
             times = base.seconds(origin + start), base.seconds(origin + end)
             strikes.append(Strike(times[0], lowest + key, times[1], min(1, 1.5 - start / window)))
     steps = np.array([base.seconds(origin + step) for step in range(window + 1)])
-    stays = {pitch: np.append(1, probabilities[:, pitch - lowest]) for pitch in ends}
+    stays = {pitch: np.insert(probabilities[:, pitch - lowest], 0, 1) for pitch in ends}
     return Forecast(float(steps[-1]), ends, strikes, steps, stays)

@@ -66,13 +66,13 @@ class History:
         if stop <= self.next_step:
             return
         earliest = math.floor(self._base.position(self._base.seconds(stop) - MOST_BEHIND))
-        for step in range(max(self.next_step, earliest), stop):
-            if self._state is not None:
-                self._state = self._predictor.advance(self._state, self._waiting.pop())
-            elif len(self._waiting) == self._predictor.window - 1:
-                lead_in = np.array(self._waiting, np.float32).reshape(-1, self._predictor.columns)
-                self._state, self._waiting = self._predictor.start(lead_in), []
-            self._waiting.append(self._row(step))
+        self._waiting += map(self._row, range(max(self.next_step, earliest), stop))
+        if self._state is None and len(self._waiting) >= (window := self._predictor.window):
+            self._state = self._predictor.start(np.array(self._waiting)[: window - 1])
+            del self._waiting[: window - 1]
+        if self._state is not None:
+            self._state = self._predictor.advance(self._state, self._waiting[:-1])
+            del self._waiting[:-1]
         self.next_step = stop
         self._notes = [note for note in self._notes if max(note.stop, note.first + 1) > stop]
         self._lost = [span for span in self._lost if span[1] > stop]

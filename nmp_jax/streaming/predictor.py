@@ -1,7 +1,7 @@
 """A trained model, compiled once for a stream that comes a step at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 from nmp_jax.models import Dropout, build_model
 from nmp_jax.models.base import State, check_fits
 from nmp_jax.training.model_file import TrainedModel
+
+STRIDE = 10  # steps in one call, when catching up, as with a file
 
 
 class Predictor:
@@ -31,8 +33,8 @@ class Predictor:
         def start(params: Any, lead_in: Float[Array, "W-1 K"]) -> State:
             return model.apply(params, lead_in[:, None], method="start")
 
-        def advance(params: Any, state: State, row: Float[Array, " K"]) -> State:
-            return model.apply(params, state, row[None, None], Dropout())[0]
+        def advance(params: Any, state: State, rows: Float[Array, "T K"]) -> State:
+            return model.apply(params, state, rows[:, None], Dropout())[0]
 
         def predict(params: Any, state: State, row: Float[Array, " K"]) -> Float[Array, "W K"]:
             logits: Any = model.apply(params, state, row[None, None], Dropout())[1]
@@ -43,8 +45,18 @@ class Predictor:
         )
         self.start = self._compiled(start, lead_in)
         state = self.start(lead_in)
-        self.advance = self._compiled(advance, state, row)  # XLA drops what only the logits need
+        self._advance = {  # XLA drops what only the logits need
+            steps: self._compiled(advance, state, np.tile(row, (steps, 1))) for steps in (1, STRIDE)
+        }
         self.predict = self._compiled(predict, state, row)
+
+    def advance(self, state: State, rows: Sequence[Float[np.ndarray, " K"]]) -> State:
+        done = 0
+        while left := len(rows) - done:
+            steps = STRIDE if left >= STRIDE else 1
+            state = self._advance[steps](state, np.array(rows[done : done + steps]))
+            done += steps
+        return state
 
     def _compiled(self, function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
         program = jax.jit(function).lower(self._params, *examples).compile()

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import serialization
 from orbax.checkpoint import v1 as ocp
 
@@ -14,6 +16,7 @@ from data_pipeline import UserError
 from nmp_jax.tasks import Tree
 
 FORMAT = 1
+SPARE_BYTES = 1 << 18  # for what Orbax writes beside the arrays
 KEPT = 2  # so that a damaged newest one has a predecessor
 
 
@@ -31,9 +34,13 @@ class Checkpoints:
         if number == self.latest:
             return
         stored = {"format": FORMAT, "tree": serialization.to_state_dict(tree)}
+        needed = SPARE_BYTES + sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))
         try:
+            # Asked first, since TensorStore's threads print tracebacks when a write fails.
+            if shutil.disk_usage(self._checkpointer.directory).free < needed:
+                raise OSError(f"the disk is too full for its {needed / 1e6:.1f} MB")
             self._checkpointer.save(number, stored, force=True)
-        except ValueError as error:  # how TensorStore reports a full disk
+        except (ValueError, OSError) as error:  # TensorStore reports a full disk as the first
             raise UserError(
                 f"cannot write a checkpoint in {self._checkpointer.directory}: {str(error)[:200]}; "
                 "the earlier ones are kept, so mend that and run the same command again"
@@ -56,15 +63,20 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of every array's sharding
+    # Orbax warns of every array's sharding, and logs a traceback for each error that it raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     context = ocp.Context()
     if jax.process_count() > 1:  # the first host has the whole state, and the others take no part
         context.multiprocessing.active_processes = {0}
         context.multiprocessing.barrier_sync_key_prefix = "leader"
-    with ocp.training.Checkpointer(
+    checkpointer = ocp.training.Checkpointer(
         folder.resolve(),
         context=context,
         preservation_policy=ocp.training.preservation_policies.LatestN(KEPT),
         cleanup_tmp_directories=True,
-    ) as checkpointer:
+    )
+    try:
         yield Checkpoints(checkpointer)
+    finally:
+        with contextlib.suppress(ValueError, OSError):  # closing raises a failed save's error again
+            checkpointer.close()
