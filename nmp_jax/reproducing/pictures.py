@@ -45,7 +45,7 @@ def c_major() -> bytes:
     melody = [(pitch, step, step + 1) for step, pitch in enumerate(scale)]
     triads = [(pitch, bar, bar + 8) for bar in range(0, len(scale), 8) for pitch in (48, 52, 55)]
     notes = np.array(melody + triads)
-    return piano_midi(notes[:, 0], 240 * notes[:, 1:], 80, 480, 120)
+    return piano_midi(notes[:, 0], 240 * notes[:, 1:], 80, 480, 150)
 
 
 def _winners(folder: Path) -> list[Run]:
