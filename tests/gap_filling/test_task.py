@@ -144,7 +144,12 @@ def test_scores_equal_those_of_each_piece_run_alone(pieces):
 @pytest.mark.parametrize(
     ("corpus", "overrides", "expected"),
     [
-        ("piano_midi", ["data.keys=88", "data.downsample=1"], "228293 0.8573 0.943 0.731"),
+        pytest.param(
+            "piano_midi",
+            ["data.keys=88", "data.downsample=1"],
+            "228293 0.8573 0.943 0.731",
+            marks=pytest.mark.slow,
+        ),
         ("piano_midi", [], "18589 0.6179 0.522 0.300 0.532 0.291"),
         ("nottingham", [], "41458 0.6261 0.784 0.513 0.799 0.434"),
         ("jsb", [], "9939 0.6020 0.777 0.380 0.837 0.358"),

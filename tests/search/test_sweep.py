@@ -162,6 +162,7 @@ def test_tpe_moves_between_shapes_and_never_ranks_across_targets(chords, tmp_pat
     ) == [49, 64]
 
 
+@pytest.mark.slow
 def test_kills_and_shards_change_no_result(chords, tmp_path):
     settings = {"train.epochs": 60, "train.checkpoint_minutes": 1e-4}
     config = write_sweep(tmp_path, chords, settings, trials=8, prune=False, space=RATES)

@@ -194,6 +194,7 @@ def test_a_mistake_on_one_host_ends_both(config, tmp_path):
     assert "Traceback" not in log
 
 
+@pytest.mark.slow
 def test_two_hosts_train_as_one_and_their_checkpoint_goes_on_alone(config, unbroken, tmp_path):
     statuses, log = run_two_hosts(tmp_path, f"--config={config}", "--set=train.epochs=3")
     assert statuses == [0, 0], log
