@@ -1,5 +1,6 @@
 """The receiver's side of a networked performance. docs/concealing.md is its manual."""
 
+import functools
 import math
 import os
 from collections.abc import Collection, Mapping
@@ -83,9 +84,13 @@ class Concealer:
         else:
             self._base, self._start = BeatGrid(roll, tempo_map), tempo_map[0][0]
         runtime.configure()  # JAX takes a while to load, so mistakes are reported first
+        from nmp_jax.streaming.forecasting import forecast
         from nmp_jax.streaming.predictor import predictor_of
 
-        self._predictor = predictor_of(model)
+        self._predictor = predictor = predictor_of(model)
+        self._plan = functools.partial(forecast, predictor, self._base)
+        # NumPy loads some of itself on first use, which must not wait for the first gap.
+        self._plan(np.zeros((predictor.window, predictor.columns)), 0, [60], 0.0)
 
     @property
     def in_gap(self) -> bool:
@@ -189,15 +194,13 @@ class Concealer:
         holding = Forecast(horizon=since + HOLD_SECONDS)
         if not (self._predictor and (history := channel.history)):
             return holding
-        from nmp_jax.streaming.forecasting import forecast
-
         history.lose(since)
         history.feed(origin := history.origin(since))
         resting = not channel.keys and since - channel.last_note > RESTING
         if resting or (probabilities := history.predict()) is None:
             return holding
         self.predictions[channel.number] = probabilities
-        return forecast(self._predictor, self._base, probabilities, origin, channel.keys, self._now)
+        return self._plan(probabilities, origin, channel.keys, self._now)
 
     def _close(self) -> list[Message]:
         if self._gap:
