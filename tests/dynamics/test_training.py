@@ -86,6 +86,7 @@ def test_baselines_alone_score_as_they_do_beside_a_model(touch_run, two_genres):
     assert scores["per_pitch"]["mae"] < 1
 
 
+@pytest.mark.slow
 def test_stylenet_resumes_exactly_and_performs(two_genres, tmp_path):
     settings = TINY["stylenet"] | {"model.layers": 1, "train.validate_steps": 100}
     train("stylenet", two_genres, tmp_path / "parts", settings | {"train.epochs": 1})

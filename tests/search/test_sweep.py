@@ -127,6 +127,7 @@ def test_every_trial_shows_in_a_real_tensorboard(searched, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_variants_get_their_own_winners_fresh_seeds_and_a_table(chords, tmp_path):
     space = {"model.cell": ["lstm", "rnn"], "train.learning_rate": [0.02, 1e-5, 1e38]}
     search = {"seeds": 2, "final_seeds": 2, "group_by": "model.cell", "objective": "mean_auc"}
