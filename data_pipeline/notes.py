@@ -46,6 +46,11 @@ class Notes:
 
 def read_midi(path: str | Path) -> Notes:
     """Reads a file's notes, with a warning for damage, or raises `MidiError` naming the file."""
+    return read_whole(path)[1]
+
+
+def read_whole(path: str | Path) -> tuple[Events, Notes]:
+    """As `read_midi`, with the events too."""
     try:
         events = parse_events(read_bytes(path))
         notes = to_notes(events)
@@ -53,7 +58,7 @@ def read_midi(path: str | Path) -> Notes:
         raise MidiError(f"{path}: {error}") from None
     if events.damage:
         logger.warning("%s: %s", path, "; ".join(events.damage))
-    return notes
+    return events, notes
 
 
 def to_notes(events: Events) -> Notes:

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from data_pipeline import MidiError, UserError
+from data_pipeline import UserError
 from data_pipeline.clock import Gaps, Playing
 from data_pipeline.command import run_command
-from data_pipeline.events import SYSEX, Events, parse_events, read_bytes
+from data_pipeline.events import SYSEX, Events, parse_events
 from data_pipeline.files import atomic_write
-from data_pipeline.notes import to_notes
+from data_pipeline.notes import read_whole, to_notes
 from data_pipeline.outputs import check_new, check_picture, save_picture
 from data_pipeline.timing import beats_and_seconds
 from nmp_jax.reporting.tables import heard_table
@@ -77,7 +77,7 @@ def conceal(
     trained = None if model == HOLD else load_model(model, task="gap_filling", also=[HOLD])
     inputs = [Path(each).expanduser() for each in (source, trace, model) if each]
     check_new([target, *filter(None, [drawn])], inputs, overwrite)
-    events = _read(source)
+    events, _ = read_whole(source)
     lost = _gaps(events, gaps, loss, trace, packet_ms, seed)
 
     link = functools.partial(
@@ -102,17 +102,6 @@ def conceal(
     return {"gaps": lost.tolist()} | {
         name: hear_files(events, each, lost) for name, each in heard.items()
     }
-
-
-def _read(source: Path) -> Events:
-    try:
-        events = parse_events(read_bytes(source))
-        to_notes(events)  # refuses what is too long
-    except MidiError as error:
-        raise MidiError(f"{source}: {error}") from None
-    if events.damage:
-        logger.warning("%s: %s", source, "; ".join(events.damage))
-    return events
 
 
 def _gaps(

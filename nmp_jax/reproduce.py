@@ -13,7 +13,7 @@ from absl import flags
 
 from data_pipeline.command import run_command
 from nmp_jax.report import report
-from nmp_jax.reporting.results import Search, read_results
+from nmp_jax.reporting.results import read_results, runs_of
 from nmp_jax.reporting.tables import summary_table
 from nmp_jax.reproducing import experiments
 from nmp_jax.sweep import sweep
@@ -58,8 +58,7 @@ def reproduce(
 
 def _main(given: flags.FlagValues) -> None:
     page = reproduce(**given.flag_values_dict())
-    found = read_results(page.parent, "")
-    runs = [run for each in found for run in (each.winners if isinstance(each, Search) else [each])]
+    runs = runs_of(read_results(page.parent, ""))
     rows = ((run.name.lstrip("/"), run.epochs, run.test) for run in runs if run.metrics)
     print(summary_table(rows), f"The report is {page}.", sep="\n\n")
 

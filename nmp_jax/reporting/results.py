@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,13 @@ class Search:
     config: SweepConfig
     trials: list[dict[str, str]]  # the rows of trials.csv
     winners: list[Run]
+
+
+def runs_of(results: Iterable[Run | Search]) -> list[Run]:
+    """With each sweep's winners in its place."""
+    return [
+        run for each in results for run in (each.winners if isinstance(each, Search) else [each])
+    ]
 
 
 def read_results(path: Path, name: str) -> list[Run | Search]:

@@ -12,7 +12,7 @@ from data_pipeline.clock import Playing
 from data_pipeline.new_midi import piano_midi
 from nmp_jax.reporting import curves, plots, rolls, velocities
 from nmp_jax.reporting.page import Page
-from nmp_jax.reporting.results import Run, Search, short
+from nmp_jax.reporting.results import Run, Search, runs_of, short
 from nmp_jax.reporting.tables import number
 
 LEADERS = 20
@@ -39,15 +39,12 @@ def build_page(results: Sequence[Run | Search]) -> Page:
         "Scores are on each test part. Brackets and bands are 95% intervals from resampling its "
         "pieces; they leave out the spread between seeds."
     )
-    runs = [
-        run for each in results for run in (each.winners if isinstance(each, Search) else [each])
-    ]
     with matplotlib.rc_context(_DRAWING):
-        _comparisons(page, [run for run in runs if run.metrics])
+        _comparisons(page, [run for run in runs_of(results) if run.metrics])
         for each in results:
             if isinstance(each, Search):
                 _search(page, each)
-            for run in each.winners if isinstance(each, Search) else [each]:
+            for run in runs_of([each]):
                 _run(page, run)
     return page
 

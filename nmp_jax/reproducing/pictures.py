@@ -15,7 +15,7 @@ from data_pipeline.notes import to_notes
 from data_pipeline.outputs import save_picture
 from data_pipeline.sources import list_source
 from data_pipeline.timing import beats_and_seconds
-from nmp_jax.reporting.results import Run, Search, read_results, short
+from nmp_jax.reporting.results import Run, read_results, runs_of, short
 from nmp_jax.reporting.rolls import filled_gaps
 from nmp_jax.streaming.concealer import HOLD, Concealer
 from nmp_jax.streaming.playback import play, tempi
@@ -50,7 +50,7 @@ def c_major() -> bytes:
 
 def _winners(folder: Path) -> list[Run]:
     found = read_results(folder, folder.name) if (folder / "trials.csv").exists() else []
-    return [run for each in found if isinstance(each, Search) for run in each.winners]
+    return runs_of(found)
 
 
 def _draw(data: bytes, fillers: Mapping[str, Run], path: Path) -> Path:

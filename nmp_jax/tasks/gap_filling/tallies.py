@@ -91,7 +91,7 @@ class CoarseRanking:
 
 
 def note_scores(tally: Tally) -> Arrays:
-    counts = Counts(*(np.sum(cells, -1) for cells in tally.counts))
+    counts = tally.counts.pooled(axis=-1)
     by_horizon = {
         "precision": counts.precision,
         "recall": counts.recall,
