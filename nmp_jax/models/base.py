@@ -13,9 +13,8 @@ from jaxtyping import Array, Float, Int, Key, Shaped, UInt32
 from data_pipeline import UserError, clock
 from nmp_jax.config.loading import ConfigError
 from nmp_jax.config.schema import ScanConfig
-from nmp_jax.models.dense_product import cpu_dot_general
-from nmp_jax.scan import product_dtype
-from nmp_jax.scan.target import current_target
+from nmp_jax.scan.dense import affine
+from nmp_jax.scan.inputs import windows_of
 
 State = Any  # a pytree of fixed shape, whose arrays have the batch as their first axis
 
@@ -117,8 +116,8 @@ class GapModel(nn.Module):
     def in_planes(self, steps: Shaped[Array, "*A K"]) -> Shaped[Array, "*A planes K/planes"]:
         return steps.reshape(*steps.shape[:-1], self.planes, self.keys // self.planes)
 
-    def dense(self, units: int, name: str, bias: float = 0.0) -> nn.Dense:
-        return dense(self.scan, units, name, bias)
+    def dense(self, units: int, name: str, bias: float = 0.0) -> "Dense":
+        return Dense(self.scan, units, bias, name=name)
 
 
 def planes_of(columns: int) -> int:
@@ -126,17 +125,21 @@ def planes_of(columns: int) -> int:
     return 2 if columns == clock.COLUMNS else 1
 
 
-def dense(scan: ScanConfig, units: int, name: str, bias: float = 0.0) -> nn.Dense:
-    """A dense layer with Keras's initial values, in the run's precision."""
-    return nn.Dense(
-        units,
-        dtype=product_dtype(scan.precision),
-        precision="highest" if scan.precision == "float32" else None,
-        dot_general=cpu_dot_general if current_target().platform == "cpu" else None,
-        kernel_init=nn.initializers.glorot_uniform(),
-        bias_init=nn.initializers.constant(bias),
-        name=name,
-    )
+class Dense(nn.Module):
+    """A dense layer with Keras's initial values, in the run's precision and implementation."""
+
+    scan: ScanConfig
+    units: int
+    bias: float = 0.0
+    last: bool = False  # a model's outputs are float32, since bfloat16 would tie and round them
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "*N I"]) -> Float[Array, "*N units"]:
+        shape = inputs.shape[-1], self.units
+        kernel = self.param("kernel", nn.initializers.glorot_uniform(), shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.constant(self.bias), shape[1:], jnp.float32)
+        dtype = jnp.float32 if self.last else None
+        return affine(inputs, kernel, bias, dtype=dtype, **self.scan.model_dump())
 
 
 def check_fits(init: Callable[[Key[Array, ""]], Any], params: Any, name: str) -> None:
@@ -144,16 +147,6 @@ def check_fits(init: Callable[[Key[Array, ""]], Any], params: Any, name: str) ->
     expected = jax.eval_shape(init, jax.random.key(0))
     if jax.tree.map(jnp.shape, expected) != jax.tree.map(jnp.shape, params):
         raise UserError(f"the weights do not fit {name}; restore the code that it was trained with")
-
-
-def windows_of(
-    steps: Shaped[Array, "T+W-1 B K"], window: int, every: int = 1
-) -> Shaped[Array, "T/every B W K"]:
-    """The last of each `every` stretches of `window` consecutive steps."""
-    length = len(steps) - window + 1
-    return jnp.stack(
-        [steps[first : first + length][every - 1 :: every] for first in range(window)], 2
-    )
 
 
 def slide(

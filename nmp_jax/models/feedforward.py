@@ -1,21 +1,24 @@
 """The thesis's feedforward network (Grasso 2020)."""
 
 import flax.linen as nn
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from nmp_jax.models.base import Dropout, GapModel, State, slide
+from nmp_jax.models.base import Dropout, State, slide
+from nmp_jax.models.readout import DenseReadout
 
 
-class Feedforward(GapModel):
+class Feedforward(DenseReadout):
     units: int = 32
-    output_bias: float = 0.0
 
-    @nn.compact
-    def __call__(
-        self, state: State, steps: Float[Array, "T B K"], dropout: Dropout
-    ) -> tuple[State, Float[Array, "T B W K"]]:
+    @nn.nowrap
+    def features(
+        self,
+        state: State,
+        steps: Float[Array, "T B K"],
+        dropout: Dropout,
+        lengths: Int[Array, " B"] | None,
+    ) -> tuple[State, Float[Array, "T B F"]]:
         history, windows = slide(state, steps)
         each_step = nn.relu(self.dense(self.units, "step")(windows))
         hidden = nn.relu(self.dense(self.units, "hidden")(each_step.reshape(*steps.shape[:2], -1)))
-        output = self.dense(self.window * self.keys, "output", self.output_bias)
-        return history, output(dropout(hidden, "hidden")).reshape(windows.shape)
+        return history, dropout(hidden, "hidden")

@@ -1,8 +1,10 @@
-"""Recurrent layers on a fused GPU kernel or a tuned XLA scan. See docs/scan.md."""
+"""Recurrent layers on fused CPU and GPU kernels, or on an XLA scan. See docs/scan.md."""
 
 from nmp_jax.scan.api import bidirectional, scan, side_by_side
+from nmp_jax.scan.backends import JAX_HAS_KERNEL
 from nmp_jax.scan.cells import CELLS, GRU, LSTM, RNN, Cell, Gates, State, sigmoid
-from nmp_jax.scan.choice import JAX_HAS_KERNEL, Choice, Implementation, choose
+from nmp_jax.scan.choice import Choice, Implementation, choose
+from nmp_jax.scan.inputs import Roll
 from nmp_jax.scan.layer import Recurrent
 from nmp_jax.scan.target import HOPPER, INTERPRETER, TPU, Precision, Target, pretend, product_dtype
 from nmp_jax.scan.weights import Weights, initial_weights
@@ -22,6 +24,7 @@ __all__ = [
     "Implementation",
     "Precision",
     "Recurrent",
+    "Roll",
     "State",
     "Target",
     "Weights",

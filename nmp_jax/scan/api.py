@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from nmp_jax.scan.both_ways import both_ways
+from nmp_jax.scan.backends import run
 from nmp_jax.scan.cells import Cell, State
-from nmp_jax.scan.choice import choose
-from nmp_jax.scan.dispatch import run
-from nmp_jax.scan.target import current_target, product_dtype
+from nmp_jax.scan.choice import choose_backend, setup_of
+from nmp_jax.scan.cpu.launch import free_threads
+from nmp_jax.scan.inputs import Inputs, Roll
+from nmp_jax.scan.target import current_target
 from nmp_jax.scan.weights import Weights
 
 
 def scan(
     cell: Cell,
     weights: Weights,
-    inputs: Shaped[Array, "T B I"],
+    inputs: Inputs,
     state: State | None = None,
     *,
     lengths: Int[Array, " B"] | None = None,
@@ -31,23 +32,25 @@ def scan(
     Args:
         cell: `LSTM`, `GRU`, `RNN`, or a `Cell` of your own.
         weights: As `initial_weights` makes them.
-        inputs: Time-major, of any real or boolean dtype.
+        inputs: Time-major, of any real or boolean dtype, or a `Roll`.
         state: The state before the first step; zeros if left out.
         lengths: The number of real steps of each sequence. The steps after those, whose inputs must
             be finite, leave the state as it is and output zeros.
         reverse: Whether to run from each sequence's last real step to its first. The outputs keep
             the order of the inputs. It may be traced, so `vmap` can put both ways in one launch.
         implementation: "auto", or one of "reference", "xla" and "kernel"; see `choose`.
-        precision: "mixed" multiplies in bfloat16 on a GPU or TPU; "float32" never does.
+        precision: "mixed" multiplies in bfloat16 where the device can; "float32" never does.
 
     Returns:
         The first state after each step, in `product_dtype(precision)` (the reference is always in
         float32), and the final state, in float32.
     """
     state, lengths = _checked(cell, weights, inputs, state, lengths, reverse)
-    name = choose(cell, len(weights.recurrent), implementation, precision).name
-    settings = name, cell, current_target(), product_dtype(precision)
-    return run(*settings, weights, inputs, state, lengths, reverse=reverse)
+    setup = setup_of(cell, precision)
+    backend, _ = choose_backend(setup, len(weights.recurrent), implementation)
+    if not isinstance(inputs, Roll) and inputs.dtype == jnp.bool_:
+        inputs = Roll(inputs)
+    return run(backend, setup, weights, inputs, state, lengths, reverse=reverse)
 
 
 def bidirectional(
@@ -61,7 +64,6 @@ def bidirectional(
     precision: str = "mixed",
 ) -> tuple[Float[Array, "T B 2*H"], tuple[State, State]]:
     """`scan` both ways, in one launch. Pairs, and the outputs' halves, are (forward, reverse)."""
-    # Giving each way its own inputs makes the projection one batched product, with no transpose.
     ways = weights, (inputs, inputs), states or (None, None), (False, True)
     outputs, finals = zip(*_pair(cell, *ways, lengths, implementation, precision), strict=True)
     return jnp.concatenate(outputs, axis=-1), finals
@@ -95,20 +97,22 @@ def _pair(
         return scan(cell, weights, inputs, state, lengths=lengths, reverse=reverse, **options)
 
     ways = [*zip(weights, inputs, states, reverses, strict=True)]
-    if current_target().platform != "cpu":
-        both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
-        return [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
-    (first, lengths), (second, _) = (_checked(cell, *way[:3], lengths, way[3]) for way in ways)
-    names = {choose(cell, len(each.recurrent), implementation, precision).name for each in weights}
-    if names == {"xla"} and inputs[0].size:
-        return both_ways(cell, reverses, weights, inputs, (first, second), lengths)
-    return [one_way(*way) for way in ways]
+    on_cpu = current_target().platform == "cpu"
+    alike = len({str(jax.tree.map(jnp.shape, way)) for way in ways}) == 1
+    if not alike or (on_cpu and free_threads() == 1):  # stacking would only copy
+        return [one_way(*way) for way in ways]
+    stacked = [*jax.tree.map(lambda *pair: jnp.stack(pair), *ways)]
+    # On a GPU, inputs of its own make each way's projection a product with no transpose.
+    shared = on_cpu and inputs[0] is inputs[1]
+    stacked[1] = inputs[0] if shared else stacked[1]
+    both = jax.vmap(one_way, (0, None if shared else 0, 0, 0))(*stacked)
+    return [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
 
 
 def _checked(
     cell: Cell,
     weights: Weights,
-    inputs: Array,
+    inputs: Inputs,
     state: State | None,
     lengths: Array | None,
     reverse: bool | Array,
@@ -122,10 +126,10 @@ def _checked(
     return tuple(state), lengths
 
 
-def _check_layer(cell: Cell, weights: Weights, inputs: Array) -> None:
+def _check_layer(cell: Cell, weights: Weights, inputs: Inputs) -> None:
     if not isinstance(cell, Cell):
         raise TypeError(f"cell must be a Cell, such as nmp_jax.scan.LSTM, not {cell!r}")
-    if inputs.ndim != 3:
+    if len(inputs.shape) != 3:
         raise ValueError(f"inputs must be [steps, batch, features], not {inputs.shape}")
     features, units = inputs.shape[-1], len(weights.recurrent)
     width = cell.gates * units

@@ -2,21 +2,17 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
 
-import jax
-
 from data_pipeline.errors import UserError, nearest
+from nmp_jax.scan.backends import BACKENDS, Backend, Setup
 from nmp_jax.scan.cells import Cell
-from nmp_jax.scan.kernel.elementwise import unsupported
-from nmp_jax.scan.kernel.plan import MAX_UNITS, backward_plan, forward_plan
-from nmp_jax.scan.self_check import verify_kernel
-from nmp_jax.scan.target import HOPPER, Target, current_target, product_dtype, real_target
-from nmp_jax.scan.wiring import Wiring, wiring_of
+from nmp_jax.scan.self_check import scan_fault
+from nmp_jax.scan.target import current_target, product_dtype, real_target
+from nmp_jax.scan.wiring import wiring_of
 
 Implementation = Literal["auto", "reference", "xla", "kernel"]
-
-JAX_HAS_KERNEL = jax.__version_info__ >= (0, 11, 2)
 
 logger = logging.getLogger(__name__)
 
@@ -31,48 +27,51 @@ def choose(
 ) -> Choice:
     """Picks the fastest implementation that applies, or checks the one that is named.
 
-    Each choice is logged once. The kernel is chosen only after it has passed its self-check.
+    Each choice is logged once. A kernel is chosen only after it has passed its self-check.
 
     Raises:
-        UserError: If a name is unknown, the named implementation cannot apply, or the kernel fails
-            its self-check.
+        UserError: If a name is unknown, or the named implementation cannot run the layer.
     """
-    if implementation not in get_args(Implementation):
-        hint = nearest(implementation, get_args(Implementation))
-        raise UserError(f'implementation is "{implementation}"; {hint}')
+    backend, reason = choose_backend(setup_of(cell, precision), units, implementation)
+    return Choice(backend.name, reason)
+
+
+def setup_of(cell: Cell, precision: str) -> Setup:
     product_dtype(precision)  # refuses an unknown one
-    return _choose(cell, units, implementation, precision, current_target())
+    return Setup(wiring_of(cell), precision, current_target())
 
 
 @functools.cache
-def _choose(cell: Cell, units: int, implementation: str, precision: str, target: Target) -> Choice:
-    obstacle = _obstacle(wiring_of(cell), units, precision, target)
-    if implementation == "kernel" and obstacle:
-        raise UserError(f'{obstacle}; use implementation "auto" or "xla"')
-    if implementation != "auto":
-        choice = Choice(implementation, "asked for by name")
-    elif obstacle:
-        choice = Choice("xla", obstacle)
-    else:
-        choice = Choice("kernel", f"the fastest on {target.kind}")
-    if choice.name == "kernel" and target == real_target():
-        verify_kernel(cell, units, target)
-    logger.info("%s, %d units: %s scan (%s)", cell.name, units, *choice)
-    return choice
+def choose_backend(setup: Setup, units: int, implementation: str) -> tuple[Backend, str]:
+    if implementation not in get_args(Implementation):
+        hint = nearest(implementation, get_args(Implementation))
+        raise UserError(f'implementation is "{implementation}"; {hint}')
+    obstacle = f"there is no kernel for {setup.target.kind}"
+    for backend in BACKENDS:
+        if setup.target.platform not in backend.platforms:
+            continue
+        if implementation not in ("auto", backend.name):
+            continue
+        check = functools.partial(scan_fault, backend, setup, units)
+        if found := backend.obstacle(setup, units) or checked(check, setup.target, implementation):
+            obstacle = found
+            continue
+        reason = f"the fastest on {setup.target.kind}" if backend.checked_units else obstacle
+        reason = reason if implementation == "auto" else "asked for by name"
+        logger.info(
+            "%s, %d units: %s scan (%s)", setup.wiring.cell.name, units, backend.name, reason
+        )
+        return backend, reason
+    raise refusal(obstacle)
 
 
-def _obstacle(wiring: Wiring, units: int, precision: str, target: Target) -> str | None:
-    """Why the kernel cannot run this layer, if it cannot."""
-    if target.compute_capability != HOPPER.compute_capability:
-        return f"the kernel needs a Hopper GPU, and the device is {target.kind}"
-    if not JAX_HAS_KERNEL:
-        return f"the kernel needs JAX 0.11.2 or newer, and this is {jax.__version__}"
-    if precision != "mixed":
-        return f"the kernel multiplies in bfloat16, and precision is {precision}"
-    if units > MAX_UNITS:
-        return f"the kernel takes up to {MAX_UNITS} units, and this layer has {units}"
-    if not (forward_plan(wiring, units).ring_depth and backward_plan(wiring, units).ring_depth):
-        return f"the kernel has no room on the chip for {wiring.cell.gates} gates of {units} units"
-    if operations := unsupported(wiring):
-        return f"the kernel lacks what {wiring.cell.name} uses: {', '.join(operations)}"
-    return None
+def checked(check: Callable[[], str | None], target: object, implementation: str) -> str | None:
+    """Returns the fault that a self-check finds. A device that is only pretended has none."""
+    fault = check() if target == real_target() else None
+    if fault and implementation == "auto":
+        logger.warning("%s; taking XLA's slower code instead. Please report this", fault)
+    return fault
+
+
+def refusal(obstacle: str) -> UserError:
+    return UserError(f'{obstacle}; use implementation "auto" or "xla"')

@@ -1,4 +1,4 @@
-"""What both fast scans do outside their loops over time: every product that need not wait.
+"""What the XLA scan and the GPU kernel do outside their loops: each product that need not wait.
 
 The input product comes before the forward loop. The backward loop yields only the gradients of the
 terms, and the gradients of both matrices are then one large product each.
@@ -37,9 +37,6 @@ class Loops(Protocol):
 
     @property
     def wiring(self) -> Wiring: ...
-
-    @property
-    def on_cpu(self) -> bool: ...
 
     def forward(
         self,
@@ -102,38 +99,16 @@ def _forward(
     save: bool = True,
 ) -> tuple[tuple[Array, State], Any]:
     layer = Layer(weights, inputs, state, schedule, reverse)
-    outputs, final, saved = loops.forward(*before_loop(loops, layer), save)
+    drive, biases = inputs, loops.wiring.term_biases(weights)
+    if weights.input is not None:
+        drive = product("tbi,ig->tbg", drive, weights.input.astype(drive.dtype), drive.dtype)
+    outputs, final, saved = loops.forward(drive, layer.recurrent, biases, state, schedule, save)
     return (outputs, final), (layer, outputs, saved)
 
 
-def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> Layer:
+def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> tuple[Any, ...]:
     layer, outputs, saved = residuals
-    from_loop = loops.backward(saved, layer.recurrent, layer.schedule, *cotangents)
-    return after_loop(loops, layer, outputs, *from_loop)
-
-
-hoisted_scan.defvjp(_forward, lambda *arguments: tuple(_backward(*arguments)))
-
-
-def before_loop(loops: Loops, layer: Layer) -> tuple[Array, Array, Array, State, Any]:
-    """The arguments of `loops.forward`."""
-    weights, drive = layer.weights, layer.inputs
-    biases = jnp.pad(weights.bias, (0, len(loops.wiring.apart) * len(weights.recurrent)))
-    if weights.recurrent_bias is not None:
-        biases += loops.wiring.to_terms(weights.recurrent_bias)
-    if weights.input is not None:
-        drive = product("tbi,ig->tbg", drive, weights.input.astype(drive.dtype), drive.dtype)
-    return drive, layer.recurrent, biases, layer.state, layer.schedule
-
-
-def after_loop(
-    loops: Loops,
-    layer: Layer,
-    outputs: Float[Array, "T B H"],
-    d_terms: Float[Array, "T B terms*H"],
-    d_state: State,
-) -> Layer:
-    """The gradients of the layer's arguments, from what `loops.backward` gave."""
+    d_terms, d_state = loops.backward(saved, layer.recurrent, layer.schedule, *cotangents)
     wiring, weights, inputs = loops.wiring, layer.weights, layer.inputs
     width, first = weights.bias.size, layer.state[0][None].astype(outputs.dtype)
     previous = jnp.where(
@@ -142,27 +117,24 @@ def after_loop(
     d_biases = d_terms.sum((0, 1), dtype=jnp.float32)
     d_inputs, d_matrix = d_terms[..., :width], None
     if weights.input is not None:
-        d_matrix = matrix_gradient(inputs, d_inputs, loops.on_cpu)
+        d_matrix = _matrix_gradient(inputs, d_inputs)
         # The compiler drops this product where nothing needs the inputs' gradient.
         d_inputs = product(
             "tbg,ig->tbi", d_inputs, weights.input.astype(inputs.dtype), inputs.dtype
         )
     d_weights = Weights(
         input=d_matrix,
-        recurrent=wiring.to_gates(matrix_gradient(previous, d_terms, loops.on_cpu)),
+        recurrent=wiring.to_gates(_matrix_gradient(previous, d_terms)),
         bias=d_biases[:width],
         recurrent_bias=wiring.to_gates(d_biases) if wiring.cell.recurrent_bias else None,
     )
-    return Layer(d_weights, d_inputs, d_state, None, None)
+    return d_weights, d_inputs, d_state, None, None
 
 
-def matrix_gradient(
-    x: Float[Array, "T B rows"], d_product: Float[Array, "T B columns"], on_cpu: bool
+hoisted_scan.defvjp(_forward, _backward)
+
+
+def _matrix_gradient(
+    x: Float[Array, "T B rows"], d_product: Float[Array, "T B columns"]
 ) -> Float[Array, "rows columns"]:
-    x, d_product = (y.reshape(-1, y.shape[-1]) for y in (x, d_product))
-    if not on_cpu:
-        return product("ri,rg->ig", x, d_product)
-    # XLA's fastest CPU product wants the summed axis last in its left operand. Without the barriers
-    # it takes a slower product, or fuses a slow transpose into whatever made `x`.
-    pin = lax.optimization_barrier
-    return product("ir,rg->ig", pin(pin(x).T), d_product)
+    return product("ri,rg->ig", *(y.reshape(-1, y.shape[-1]) for y in (x, d_product)))

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 import flax.linen as nn
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
 from nmp_jax.scan.api import scan
 from nmp_jax.scan.cells import Cell, State
+from nmp_jax.scan.inputs import Inputs
 from nmp_jax.scan.weights import Weights, initializers
 
 
@@ -21,7 +22,7 @@ class Recurrent(nn.Module):
     @nn.compact
     def __call__(
         self,
-        inputs: Shaped[Array, "T B I"],
+        inputs: Inputs,
         state: State | None = None,
         lengths: Int[Array, " B"] | None = None,
         reverse: bool | Bool[Array, ""] = False,

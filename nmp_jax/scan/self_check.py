@@ -1,10 +1,10 @@
-"""Holds the kernel to the XLA scan on the device at hand, before anything relies on it."""
+"""Holds a kernel to plain XLA code on the device at hand, before anything relies on it."""
 
 import contextlib
+import functools
 import hashlib
 import logging
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +13,12 @@ import jaxlib
 import numpy as np
 from jax.extend.backend import get_default_device
 
-from data_pipeline.errors import UserError
 from data_pipeline.files import atomic_write, cache_folder
-from nmp_jax.scan.cells import Cell
-from nmp_jax.scan.dispatch import run
-from nmp_jax.scan.target import Target
+from nmp_jax.scan.backends import XLA, Backend, Setup, run
+from nmp_jax.scan.cpu.compiler import generator_version
+from nmp_jax.scan.elementwise import outside_transformations
+from nmp_jax.scan.target import real_target
 from nmp_jax.scan.weights import Weights
-from nmp_jax.scan.wiring import trace_step
 
 # Rounding leaves smooth cells well under 1e-2 apart. This leaves room for a kink, as in ReLU.
 TOLERANCE = 5e-2
@@ -30,64 +29,86 @@ _STEPS, _BATCH, _FEATURES = 6, 11, 16
 logger = logging.getLogger(__name__)
 
 
-def verify_kernel(cell: Cell, units: int, target: Target) -> None:
-    """Raises `UserError` if the kernel is wrong. A pass is remembered on disk."""
-    record = cache_folder() / "kernel_checks" / _fingerprint(cell, units, target)
-    if record.exists():
-        return
-    logger.info("checking the kernel for %s, %d units, on %s", cell.name, units, target.kind)
-    # A new thread is outside whatever jit, vmap or mesh the caller is tracing under.
-    with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_disagreement, cell, units, target).result()
-    if not error <= TOLERANCE:
-        raise UserError(
-            f"the kernel for {cell.name} with {units} units is off the XLA scan by {error:.2g} on "
-            f'{target.kind}, JAX {jax.__version__}; use implementation "xla", and report this'
-        )
-    with contextlib.suppress(OSError), atomic_write(record) as file:  # the cache may be read-only
-        file.write(f"{cell.name}, {units} units, {target.kind}: off by {error:.2g}\n".encode())
-
-
-def _fingerprint(cell: Cell, units: int, target: Target) -> str:
+def fault(subject: str, identity: object, disagreement: Callable[[], float]) -> str | None:
+    """Says what is wrong with a kernel, if anything is. A pass is remembered on disk."""
+    target = real_target()
     versions = jax.__version__, jaxlib.__version__, get_default_device().client.platform_version
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    step = trace_step(cell)
-    facts = target, versions, sources, str(step), step.consts, cell.recurrent_bias, units
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    facts = subject, identity, target, versions, generator_version()
+    record = cache_folder() / "kernel_checks" / hashlib.sha256(repr(facts).encode()).hexdigest()
+    if record.exists():
+        return None
+    logger.debug("checking the kernel for %s on %s", subject, target.kind)
+    where = f"on {target.kind}, JAX {jax.__version__}"
+    try:
+        error = outside_transformations(disagreement)
+    except Exception as failure:  # the compilers below share no error type
+        if "RESOURCE_EXHAUSTED" in str(failure):
+            raise
+        cause = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:200]}"
+        return f"the kernel for {subject} cannot be built {where} ({cause})"
+    if not error <= TOLERANCE:
+        return f"the kernel for {subject} is off XLA's result by {error:.2g} {where}"
+    with contextlib.suppress(OSError), atomic_write(record) as file:  # the cache may be read-only
+        file.write(f"{subject}, {target.kind}: off by {error:.2g}\n".encode())
+    return None
 
 
-def _disagreement(cell: Cell, units: int, target: Target) -> float:
-    """The worst relative error among values and gradients, over two trials, one each way."""
-    random = np.random.default_rng(0)
+def relative_error(kernel: Callable[..., Any], plain: Callable[..., Any], *primals: Any) -> float:
+    """Returns the worst error among a function's values, in inference and training, and gradients.
 
-    def normal(*shape: int, mean: float = 0.0, scale: float = 1.0) -> jax.Array:
-        return jax.device_put(random.normal(mean, scale, (2, *shape)).astype(np.float32))
+    Each primal has a first axis of two instances, which are vmapped.
+    """
 
+    def results(function: Callable[..., Any], primals: Any, instance: jax.Array) -> Any:
+        values, pull_back = jax.vjp(functools.partial(function, instance), *primals)
+        cotangents = jax.tree.map(_scattered_like, values)
+        return function(instance, *primals), values, *pull_back(cotangents)
+
+    @jax.vmap
+    def both(*arguments: Any) -> Any:
+        return results(kernel, *arguments), results(plain, *arguments)
+
+    # It runs once, so compiling is all of its cost.
+    quick = {"xla_backend_optimization_level": 0} if real_target().platform == "cpu" else {}
+    pair = jax.jit(both, compiler_options=quick)(primals, np.arange(2))
+    flat = ([np.concatenate([*map(np.ravel, jax.tree.leaves(x))]) for x in side] for side in pair)
+    pairs = zip(*flat, strict=True)
+    return float(np.max([np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-20) for x, y in pairs]))
+
+
+def normal(*shape: int, mean: float = 0.0, scale: float = 1.0) -> np.ndarray:
+    """Returns two instances of fixed random numbers."""
+    return np.random.default_rng(shape).normal(mean, scale, (2, *shape)).astype(np.float32)
+
+
+def scan_fault(backend: Backend, setup: Setup, units: int) -> str | None:
+    if not backend.checked_units:
+        return None
+    units, cell = backend.checked_units(units), setup.wiring.cell
+    identity = setup.wiring.description, cell.recurrent_bias, setup.precision, units
+    return fault(cell.name, identity, functools.partial(_scan_error, backend, setup, units))
+
+
+def _scan_error(backend: Backend, setup: Setup, units: int) -> float:
+    cell = setup.wiring.cell
     width = cell.gates * units
     weights = Weights(
         input=normal(_FEATURES, width, scale=_FEATURES**-0.5),
         recurrent=normal(units, width, scale=0.5 * units**-0.5),
         bias=normal(width, scale=0.3),
-        recurrent_bias=normal(width, scale=0.3) if cell.recurrent_bias else None,
+        recurrent_bias=normal(width, scale=0.2) if cell.recurrent_bias else None,
     )
     # Positive, since some cells keep a normaliser in their state.
-    state = tuple(normal(_BATCH, units, mean=0.7, scale=0.1) for _ in range(cell.states))
-    primals = weights, normal(_STEPS, _BATCH, _FEATURES), state
-    cotangents = normal(_STEPS, _BATCH, units), tuple(normal(_BATCH, units) for _ in state)
+    state = tuple(normal(cell.states, _BATCH, units, mean=0.7, scale=0.1).swapaxes(0, 1))
     lengths = _STEPS - np.arange(_BATCH) % _STEPS
 
-    def results(name: str) -> list[np.ndarray]:
-        def trial(primals: Any, cotangents: Any, reverse: jax.Array) -> Any:
-            def layer(*primals: Any) -> Any:
-                settings = name, cell, target, jnp.bfloat16
-                outputs, final = run(*settings, *primals, lengths, reverse=reverse)
-                return outputs.astype(jnp.float32), final
+    def layer(backend: Backend, instance: jax.Array, *primals: Any) -> Any:
+        outputs, final = run(backend, setup, *primals, lengths, reverse=instance == 1)
+        return outputs.astype(jnp.float32), final
 
-            values, pull_back = jax.vjp(layer, *primals)
-            return layer(*primals), values, *pull_back(cotangents)  # inference has its own kernel
+    rivals = (functools.partial(layer, each) for each in (backend, XLA))
+    return relative_error(*rivals, weights, normal(_STEPS, _BATCH, _FEATURES), state)
 
-        groups = jax.jit(jax.vmap(trial))(primals, cotangents, np.array([False, True]))
-        return [np.concatenate([*map(np.ravel, jax.tree.leaves(group))]) for group in groups]
 
-    pairs = zip(results("kernel"), results("xla"), strict=True)
-    return float(np.max([np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-20) for x, y in pairs]))
+def _scattered_like(value: jax.Array) -> np.ndarray:
+    return normal(*value.shape)[0].astype(value.dtype)

@@ -10,6 +10,7 @@ from jax.extend.backend import get_default_device
 from jax.typing import DTypeLike
 
 from data_pipeline.errors import UserError, nearest
+from nmp_jax.scan.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet, runnable_here
 
 Precision = Literal["mixed", "float32"]
 
@@ -23,12 +24,21 @@ class Target:
         kind: The device's name, for messages.
         compute_capability: An NVIDIA GPU's, as in "9.0".
         interpret: Whether the kernel runs in Pallas's interpreter, with race detection.
+        instruction_set: The vector instructions that a CPU's kernels use, as in "avx2".
     """
 
     platform: str
     kind: str
     compute_capability: str | None = None
     interpret: bool = False
+    instruction_set: str | None = None
+
+    def instructions(self, precision: str) -> InstructionSet:
+        return INSTRUCTION_SETS[str(self.instruction_set)].for_precision(precision)
+
+    def product_dtype(self, precision: str) -> DTypeLike:
+        # A CPU's kernels round inside, since XLA's own CPU code is slow on bfloat16.
+        return jnp.float32 if precision == "float32" or self.platform == "cpu" else jnp.bfloat16
 
 
 HOPPER = Target("gpu", "a Hopper GPU", "9.0")
@@ -55,12 +65,13 @@ def current_target() -> Target:
 
 def real_target() -> Target:
     device = get_default_device()
+    if device.platform == "cpu":
+        return Target("cpu", device.device_kind, instruction_set=next(iter(runnable_here()), None))
     return Target(device.platform, device.device_kind, getattr(device, "compute_capability", None))
 
 
 def product_dtype(precision: str = "mixed") -> DTypeLike:
-    """The dtype of the operands of matrix products; their sums are always float32."""
+    """Returns the dtype in which layers take and give values. Sums are always float32."""
     if precision not in get_args(Precision):
         raise UserError(f'precision is "{precision}"; {nearest(precision, get_args(Precision))}')
-    on_cpu = current_target().platform == "cpu"  # where bfloat16 is the slower of the two
-    return jnp.float32 if precision == "float32" or on_cpu else jnp.bfloat16
+    return current_target().product_dtype(precision)

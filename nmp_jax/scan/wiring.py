@@ -15,6 +15,8 @@ from jax.extend.core import ClosedJaxpr, Var
 from jaxtyping import Array, Bool, Float
 
 from nmp_jax.scan.cells import Cell, State
+from nmp_jax.scan.elementwise import describe, trace
+from nmp_jax.scan.weights import Weights
 
 Terms = tuple[Array, ...]
 
@@ -42,6 +44,29 @@ class Wiring:
         """The term that each gate's recurrent product goes into."""
         gates = self.cell.gates
         return tuple(gates + self.apart.index(g) if g in self.apart else g for g in range(gates))
+
+    @functools.cached_property
+    def traces(self) -> tuple[ClosedJaxpr, ClosedJaxpr]:
+        """The traces of `step` and of `step_back`, with their arguments flattened."""
+        states, read = self.cell.states, len(self.read)
+
+        def back(*arrays: Array) -> tuple[State, Terms]:
+            return self.step_back(arrays[:read], arrays[read:-states], None, arrays[-states:])
+
+        floats = [jnp.float32] * (states + self.terms)
+        forward = trace(lambda *arrays: self.step(arrays[:states], arrays[states:]), *floats)
+        return forward, trace(back, *floats, *floats[:read])
+
+    @functools.cached_property
+    def description(self) -> str:
+        """Text that changes whenever what the cell computes does."""
+        return f"{self.apart} {self.read} {[*map(describe, self.traces)]}"
+
+    def term_biases(self, weights: Weights) -> Float[Array, " terms*H"]:
+        biases = jnp.pad(weights.bias, (0, len(self.apart) * len(weights.recurrent)))
+        if weights.recurrent_bias is None:
+            return biases
+        return biases + self.to_terms(weights.recurrent_bias)
 
     def states_read(self, state: State) -> State:
         return tuple(state[i] for i in self.read)
@@ -82,7 +107,7 @@ class Wiring:
 
 @functools.cache
 def wiring_of(cell: Cell) -> Wiring:
-    jaxpr = trace_step(cell).jaxpr
+    jaxpr = _trace_step(cell).jaxpr
     state, products = jaxpr.invars[: cell.states], jaxpr.invars[cell.states :]
 
     def only_added(x: Var, y: Var) -> bool:
@@ -100,7 +125,7 @@ def wiring_of(cell: Cell) -> Wiring:
     )
 
 
-def trace_step(cell: Cell) -> ClosedJaxpr:
+def _trace_step(cell: Cell) -> ClosedJaxpr:
     """Traces the step, and checks that it returns a state like the one that it was given."""
     array = jax.ShapeDtypeStruct((2, 3), jnp.float32)
     state, gates = (array,) * cell.states, (array,) * cell.gates

@@ -1,10 +1,9 @@
-import functools
 from typing import NamedTuple
 
 import jax
 import pytest
 
-from nmp_jax.scan import HOPPER, INTERPRETER, TPU, pretend, xla
+from nmp_jax.scan import HOPPER, INTERPRETER, TPU, backends, pretend
 from nmp_jax.scan.target import real_target
 from tests.scan.support import needs_kernel
 
@@ -68,7 +67,7 @@ def xla_float32():
 @pytest.fixture
 def xla_mixed(monkeypatch):
     """The loops of GPUs and TPUs, in bfloat16. They compile faster when not unrolled."""
-    monkeypatch.setattr(xla, "_unrolled_scan", functools.partial(jax.lax.scan, unroll=1))
+    monkeypatch.setattr(backends, "ACCELERATOR_UNROLL", 1)
     with pretend(TPU):
         yield Way({"implementation": "xla"}, 1e-2)
 

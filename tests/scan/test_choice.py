@@ -125,7 +125,7 @@ def test_the_kernel_is_checked_from_inside_a_trace_and_only_once(checks, new_pro
 @pytest.mark.kernel
 @needs_kernel
 def test_a_wrong_kernel_is_an_error(checks, monkeypatch, tmp_path):
-    from nmp_jax.scan.kernel.block import Block
+    from nmp_jax.scan.gpu.block import Block
 
     monkeypatch.setattr(Block, "_mma", lambda self, sums, left, right: sums)
     with pytest.raises(UserError, match="is off the XLA scan"):

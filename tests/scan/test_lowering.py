@@ -10,7 +10,7 @@ import pytest
 from jax import lax, nn
 
 from nmp_jax.scan import CELLS, GRU, HOPPER, LSTM, TPU, Cell, bidirectional, pretend, scan
-from nmp_jax.scan.kernel.elementwise import NATIVE, lowerable
+from nmp_jax.scan.gpu.operations import NATIVE, lowerable
 from tests.scan.support import assert_close, needs_kernel, random_case, values_and_gradients
 
 SCALE = jnp.float32(0.3)

@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int, Key, UInt8
 
 from data_pipeline.dynamics.matrices import KEYS, STRUCK
 from nmp_jax.config.schema import ScanConfig
-from nmp_jax.models.base import Dropout, dense
-from nmp_jax.scan import LSTM, Weights, scan, side_by_side
+from nmp_jax.models.base import Dropout
+from nmp_jax.scan import LSTM, Roll, Weights, scan, side_by_side
+from nmp_jax.scan.dense import affine
 
 Params = dict[str, Any]
 INPUTS, OUTPUTS = 2 * len(KEYS), len(KEYS)
@@ -83,13 +84,18 @@ class StyleNet:
             )
             forward, backward = first(forward, f"{name} output"), second(backward, f"{name} output")
         top = jnp.concatenate([forward, _reversed(backward, lengths)], -1)
-        output = dense(self.scan, OUTPUTS, "output").apply({"params": net["output"]}, top)
-        return jnp.asarray(output, jnp.float32)
+        return affine(
+            top,
+            net["output"]["kernel"],
+            net["output"]["bias"],
+            dtype=jnp.float32,
+            **self.scan.model_dump(),
+        )
 
     def _interpret(
         self, lstm: Params, inputs: Float[Array, "T B 176"], dropout: Dropout
     ) -> Float[Array, "T B H"]:
-        dropped = dropout(inputs, "interpretation input")
+        dropped = Roll(dropout(inputs, "interpretation input"))
         outputs, _ = scan(LSTM, self._weights(lstm), dropped, **self.scan.model_dump())
         return dropout(outputs, "interpretation output")
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nmp_jax.config.schema import ScanConfig
-from nmp_jax.models.base import Dropout, dense
+from nmp_jax.models.base import Dense, Dropout
 from nmp_jax.scan import GRU, Cell, Weights, bidirectional
 from nmp_jax.scan.weights import initializers
 
@@ -38,8 +38,8 @@ class NoteModel(nn.Module):
         """The contour and the level, in MIDI velocity units."""
         raise NotImplementedError
 
-    def dense(self, units: int, name: str, bias: float = 0.0) -> nn.Dense:
-        return dense(self.scan, units, name, bias)
+    def dense(self, units: int, name: str, bias: float = 0.0) -> Dense:
+        return Dense(self.scan, units, bias, name=name)
 
 
 class Touch(NoteModel):

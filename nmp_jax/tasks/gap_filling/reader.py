@@ -10,9 +10,12 @@ from jaxtyping import Array, Float, Int, UInt8
 from data_pipeline import Piece
 from nmp_jax.models import Dropout, GapModel
 from nmp_jax.models.base import State
+from nmp_jax.models.readout import ends_in_readout
+from nmp_jax.scan.dense import readout_loss
+from nmp_jax.scan.target import current_target
 from nmp_jax.tasks.base import Dataset, Loss, Tree
 from nmp_jax.tasks.gap_filling import windows
-from nmp_jax.tasks.gap_filling.loss import cross_entropy
+from nmp_jax.tasks.gap_filling.loss import cross_entropy, loss_and_slope
 from nmp_jax.tasks.gap_filling.scoring import Prediction
 from nmp_jax.tasks.gap_filling.windows import Block, Rolls, Runs
 
@@ -52,8 +55,7 @@ class Reader:
     def total_loss(self, params: Tree, arrays: Rolls, rows: Int[Array, "B"]) -> Loss:
         def add_block(state: State, runs: Runs) -> tuple[State, Loss]:
             block = self._block(arrays.bits, runs)
-            state, logits = self._continue(params, state, block, runs)
-            return state, block_loss(logits, block)
+            return self.loss(params, self._resumed(params, state, block, runs), block, Dropout())
 
         lanes = jax.tree.map(lambda grid: jnp.take(grid, rows, 1, fill_value=0), arrays.runs)
         _, losses = jax.lax.scan(add_block, self._blank_state(params, len(rows)), lanes)
@@ -68,26 +70,42 @@ class Reader:
         arguments = state, block.inputs, dropout, block.every
         return self.model.apply({"params": params}, *arguments, method="predict_every")  # type: ignore[return-value]
 
+    def loss(
+        self, params: Tree, state: State, block: Block, dropout: Dropout
+    ) -> tuple[State, Loss]:
+        """Runs the model over a block. The state of a lane whose run ends early means nothing."""
+        model = self.model
+        if not ends_in_readout(model):
+            state, logits = self.run(params, state, block, dropout)
+            return state, block_loss(logits, block)
+        lengths, every = block.real.sum(0), block.every
+        # Only a CPU saves work on padding. Elsewhere, masking it would be one more pass.
+        skipped = every * lengths if current_target().platform == "cpu" else None
+        arguments = state, block.inputs, dropout, skipped
+        state, features = model.apply({"params": params}, *arguments, method="before_output")
+        layer = features[every - 1 :: every], params["output"]["kernel"], params["output"]["bias"]
+        options = model.scan.model_dump()
+        total = readout_loss(loss_and_slope, *layer, block.following, lengths, every, **options)
+        return state, Loss(total / (model.window * model.keys), lengths.sum(dtype=jnp.float32))
+
     def _prediction(
         self, params: Tree, state: State, block: Block, runs: Runs
     ) -> tuple[State, Prediction]:
-        state, logits = self._continue(params, state, block, runs)
+        state = self._resumed(params, state, block, runs)
+        state, logits = self.run(params, state, block, Dropout())
         return state, Prediction.of(block, runs, logits, block_loss(logits, block).total)
 
     def _block(self, bits: UInt8[Array, "S bytes"], runs: Runs) -> Block:
         model = self.model
         return windows.read_block(bits, runs, self.chunk, model.window, model.keys, self.every)
 
-    def _continue(
-        self, params: Tree, state: State, block: Block, runs: Runs
-    ) -> tuple[State, Float[Array, "N B W K"]]:
-        """Runs the model on from `state`, and from the start in lanes where a piece opens."""
-        state = jax.tree.map(
+    def _resumed(self, params: Tree, state: State, block: Block, runs: Runs) -> State:
+        """Returns `state`, with a fresh one in the lanes where a piece opens."""
+        return jax.tree.map(
             lambda fresh, carried: jnp.where(runs.opens_piece, fresh.T, carried.T).T,
             self.start(params, block.lead_in),
             state,
         )
-        return self.run(params, state, block, Dropout())
 
     def _blank_state(self, params: Tree, lanes: int) -> State:
         lead_in = jax.ShapeDtypeStruct((self.model.window - 1, lanes, self.model.keys), jnp.float32)

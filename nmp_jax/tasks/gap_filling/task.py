@@ -17,7 +17,7 @@ from nmp_jax.models import BASELINES, Dropout, Repeat, build_model
 from nmp_jax.models.baselines import Baseline
 from nmp_jax.tasks.base import Dataset, Loss, Scores, Task, Tree
 from nmp_jax.tasks.gap_filling import windows
-from nmp_jax.tasks.gap_filling.reader import Reader, block_loss
+from nmp_jax.tasks.gap_filling.reader import Reader
 from nmp_jax.tasks.gap_filling.scoring import (
     Prediction,
     check_metrics,
@@ -98,7 +98,7 @@ class GapFilling(Task):
             lost = windows.bursts(row_keys, len(block.steps), data.lost_share)
             block = dataclasses.replace(block, lost=lost)
         state = self.reader.start(params, block.lead_in)
-        return block_loss(self.reader.run(params, state, block, dropout)[1], block)
+        return self.reader.loss(params, state, block, dropout)[1]
 
     def validation_loss(self, params: Tree, arrays: Rolls, rows: Int[Array, "B"]) -> Loss:
         return self.reader.total_loss(params, arrays, rows)

@@ -17,7 +17,8 @@ from jaxtyping import Array, Bool, Float, Int, Key, UInt8
 from data_pipeline import Piece
 from data_pipeline.clock import LOST
 from nmp_jax.config.schema import MOST_SEMITONES
-from nmp_jax.models.base import planes_of, windows_of
+from nmp_jax.models.base import planes_of
+from nmp_jax.scan.inputs import windows_of
 
 _SLOT = 16  # steps, of which one burst takes some or all
 _MEAN_BURST = sum(size * np.log1p(1 / size) for size in range(1, _SLOT + 1)) / np.log(_SLOT + 1)
@@ -67,7 +68,12 @@ class Block:
 
     @property
     def targets(self) -> Bool[Array, "T/every B W K"]:
-        return windows_of(self.steps[self._first_input + 1 :], self.window, self.every)
+        return windows_of(self.following, self.window, self.every)
+
+    @property
+    def following(self) -> Bool[Array, "T+W-1 B K"]:
+        """The steps that the targets are cut from."""
+        return self.steps[self._first_input + 1 :]
 
     @property
     def _first_input(self) -> int:

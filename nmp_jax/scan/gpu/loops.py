@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from nmp_jax.scan.cells import State
 from nmp_jax.scan.hoisted import hoisted_scan
-from nmp_jax.scan.kernel.block import Block, Ref, launch, load, store
-from nmp_jax.scan.kernel.elementwise import lowerable
-from nmp_jax.scan.kernel.plan import SEQUENCES, backward_plan, forward_plan
+from nmp_jax.scan.gpu.block import Block, Ref, launch, load, store
+from nmp_jax.scan.gpu.operations import lowerable
+from nmp_jax.scan.gpu.plan import SEQUENCES, backward_plan, forward_plan
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import Wiring
+from nmp_jax.scan.xla import masked
 
 
 class Schedule(NamedTuple):
@@ -54,7 +55,7 @@ def kernel_scan(
         Schedule(_to_tiles(pad_state(unit_lengths)), reverse),
         reverse,
     )
-    return outputs[:, :batch, :units], tuple(x[:batch, :units] for x in final)
+    return masked(outputs[:, :batch, :units], lengths), tuple(x[:batch, :units] for x in final)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,6 @@ class KernelLoops:
     wiring: Wiring
     units: int
     interpret: bool
-    on_cpu = False
 
     def forward(
         self,

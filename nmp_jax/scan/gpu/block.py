@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jaxtyping import Array
 
-from nmp_jax.scan.kernel.plan import SEQUENCES, SLOTS, TILE, Plan
+from nmp_jax.scan.gpu.plan import SEQUENCES, SLOTS, TILE, Plan
 
 Ref = Any
 plgpu: Any = mosaic_gpu  # type checks may see a JAX too old to have what is used here
