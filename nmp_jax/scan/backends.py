@@ -53,6 +53,21 @@ class Backend(NamedTuple):
     checked_units: Callable[[int], int] | None = None
 
 
+def platform_obstacle(target: Target, precision: str) -> str | None:
+    """Says why the device can run no kernel at all, if it cannot."""
+    if target.platform == "cpu":
+        if os.name != "posix":
+            return "the CPU kernel needs Linux or macOS"
+        return None if target.instruction_set else "the CPU kernel needs SSE4.2 or NEON"
+    if target.compute_capability != HOPPER.compute_capability:
+        return f"the kernel needs a Hopper GPU, and the device is {target.kind}"
+    if not JAX_HAS_KERNEL:
+        return f"the kernel needs JAX 0.11.2 or newer, and this is {jax.__version__}"
+    if precision != "mixed":
+        return f"the kernel multiplies in bfloat16, and precision is {precision}"
+    return None
+
+
 def _gpu_scan(setup: Setup, weights: Weights, inputs: Inputs, *rest: Any) -> Result:
     from nmp_jax.scan.gpu.loops import kernel_scan  # JAX 0.10 cannot import it
 
@@ -62,12 +77,8 @@ def _gpu_scan(setup: Setup, weights: Weights, inputs: Inputs, *rest: Any) -> Res
 
 def _gpu_obstacle(setup: Setup, units: int) -> str | None:
     wiring, precision, target = setup
-    if target.compute_capability != HOPPER.compute_capability:
-        return f"the kernel needs a Hopper GPU, and the device is {target.kind}"
-    if not JAX_HAS_KERNEL:
-        return f"the kernel needs JAX 0.11.2 or newer, and this is {jax.__version__}"
-    if precision != "mixed":
-        return f"the kernel multiplies in bfloat16, and precision is {precision}"
+    if obstacle := platform_obstacle(target, precision):
+        return obstacle
     if units > MAX_UNITS:
         return f"the kernel takes up to {MAX_UNITS} units, and this layer has {units}"
     if not (forward_plan(wiring, units).ring_depth and backward_plan(wiring, units).ring_depth):
@@ -79,10 +90,9 @@ def _cpu_scan(setup: Setup, *arguments: Any) -> Result:
     return cpu_scan(setup.target.instructions(setup.precision), setup.wiring, *arguments)
 
 
-def cpu_obstacle(target: Target) -> str | None:
-    if os.name != "posix":
-        return "the CPU kernel needs Linux or macOS"
-    return None if target.instruction_set else "the CPU kernel needs SSE4.2 or NEON"
+def _cpu_obstacle(setup: Setup, units: int) -> str | None:
+    obstacle = platform_obstacle(setup.target, setup.precision)
+    return obstacle or _lacking(setup.wiring, vector_math.KNOWN)
 
 
 def _lacking(wiring: Wiring, known: Collection[str]) -> str | None:
@@ -108,13 +118,8 @@ _ANYWHERE = "cpu", "gpu", "tpu"
 XLA = Backend("xla", _ANYWHERE, _xla_scan)
 BACKENDS = (  # "auto" takes the first that applies
     Backend("kernel", ("gpu",), _gpu_scan, _gpu_obstacle, checked_units=lambda units: units),
-    Backend(
-        "kernel",
-        ("cpu",),
-        _cpu_scan,
-        lambda setup, _: cpu_obstacle(setup.target) or _lacking(setup.wiring, vector_math.KNOWN),
-        checked_units=lambda _: 21,  # its code is the same for every width
-    ),
+    # The CPU kernel's code is the same for every width.
+    Backend("kernel", ("cpu",), _cpu_scan, _cpu_obstacle, checked_units=lambda units: 21),
     XLA,
     Backend("reference", _ANYWHERE, _reference_scan),
 )

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
 
 from data_pipeline.errors import UserError, nearest
-from nmp_jax.scan.backends import BACKENDS, Backend, Setup
+from nmp_jax.scan.backends import BACKENDS, Backend, Setup, platform_obstacle
 from nmp_jax.scan.cells import Cell
-from nmp_jax.scan.self_check import scan_fault
-from nmp_jax.scan.target import current_target, product_dtype, real_target
+from nmp_jax.scan.self_check import fault, scan_fault
+from nmp_jax.scan.target import Target, current_target, product_dtype, real_target
 from nmp_jax.scan.wiring import wiring_of
 
 Implementation = Literal["auto", "reference", "xla", "kernel"]
@@ -53,7 +53,7 @@ def choose_backend(setup: Setup, units: int, implementation: str) -> tuple[Backe
         if implementation not in ("auto", backend.name):
             continue
         check = functools.partial(scan_fault, backend, setup, units)
-        if found := backend.obstacle(setup, units) or checked(check, setup.target, implementation):
+        if found := backend.obstacle(setup, units) or _checked(check, setup.target, implementation):
             obstacle = found
             continue
         reason = f"the fastest on {setup.target.kind}" if backend.checked_units else obstacle
@@ -62,16 +62,34 @@ def choose_backend(setup: Setup, units: int, implementation: str) -> tuple[Backe
             "%s, %d units: %s scan (%s)", setup.wiring.cell.name, units, backend.name, reason
         )
         return backend, reason
-    raise refusal(obstacle)
+    raise _refusal(obstacle)
 
 
-def checked(check: Callable[[], str | None], target: object, implementation: str) -> str | None:
+@functools.cache
+def takes_kernel(
+    subject: str,
+    error: Callable[[Target, str], float],
+    implementation: str,
+    precision: str,
+    target: Target,
+) -> bool:
+    """Says whether a layer beside the scan runs as a kernel. `error` is that kernel's self-check."""
+    if implementation not in ("auto", "kernel") or platform_obstacle(target, precision):
+        return False
+    check = functools.partial(fault, subject, precision, lambda: error(target, precision))
+    found = _checked(check, target, implementation)
+    if found and implementation == "kernel":
+        raise _refusal(found)
+    return not found
+
+
+def _checked(check: Callable[[], str | None], target: Target, implementation: str) -> str | None:
     """Returns the fault that a self-check finds. A device that is only pretended has none."""
-    fault = check() if target == real_target() else None
-    if fault and implementation == "auto":
-        logger.warning("%s; taking XLA's slower code instead. Please report this", fault)
-    return fault
+    found = check() if target == real_target() else None
+    if found and implementation == "auto":
+        logger.warning("%s; taking XLA's slower code instead. Please report this", found)
+    return found
 
 
-def refusal(obstacle: str) -> UserError:
+def _refusal(obstacle: str) -> UserError:
     return UserError(f'{obstacle}; use implementation "auto" or "xla"')

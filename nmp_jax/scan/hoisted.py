@@ -114,7 +114,7 @@ def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> 
     previous = jnp.where(
         layer.reverse, jnp.concatenate([outputs[1:], first]), jnp.concatenate([first, outputs[:-1]])
     )
-    d_biases = d_terms.sum((0, 1), dtype=jnp.float32)
+    d_recurrent, d_biases = weight_gradients(previous, d_terms)
     d_inputs, d_matrix = d_terms[..., :width], None
     if weights.input is not None:
         d_matrix = _matrix_gradient(inputs, d_inputs)
@@ -124,7 +124,7 @@ def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> 
         )
     d_weights = Weights(
         input=d_matrix,
-        recurrent=wiring.to_gates(_matrix_gradient(previous, d_terms)),
+        recurrent=wiring.to_gates(d_recurrent),
         bias=d_biases[:width],
         recurrent_bias=wiring.to_gates(d_biases) if wiring.cell.recurrent_bias else None,
     )
@@ -132,6 +132,20 @@ def _backward(loops: Loops, residuals: Any, cotangents: tuple[Array, State]) -> 
 
 
 hoisted_scan.defvjp(_forward, _backward)
+
+
+def weight_gradients(
+    inputs: Float[Array, "T B I"],
+    d_product: Float[Array, "T B O"],
+    real: Bool[Array, "T B"] | None = None,
+) -> tuple[Float[Array, "I O"], Float[Array, " O"]]:
+    """Returns the gradients of a matrix and of its bias, reading `d_product` only once."""
+    features = inputs.shape[-1]
+    # A column of ones makes the bias one more row of the matrix. Products want multiples of 8.
+    inputs = jnp.pad(inputs, [(0, 0), (0, 0), (0, 8 - features % 8)], constant_values=1)
+    inputs = inputs if real is None else jnp.where(real[..., None], inputs, 0)
+    both = _matrix_gradient(inputs, d_product)
+    return both[:features], both[features]
 
 
 def _matrix_gradient(

@@ -59,20 +59,17 @@ def relative_error(kernel: Callable[..., Any], plain: Callable[..., Any], *prima
     Each primal has a first axis of two instances, which are vmapped.
     """
 
-    def results(function: Callable[..., Any], primals: Any, instance: jax.Array) -> Any:
-        values, pull_back = jax.vjp(functools.partial(function, instance), *primals)
-        cotangents = jax.tree.map(_scattered_like, values)
-        return function(instance, *primals), values, *pull_back(cotangents)
+    def results(function: Callable[..., Any], primals: Any) -> Any:
+        values, pull_back = jax.vjp(function, *primals)
+        gradients = pull_back(jax.tree.map(_scattered_like, values))
+        real = (x for x in gradients if jax.tree.leaves(x)[0].dtype != jax.float0)
+        return function(*primals), values, *real
 
-    @jax.vmap
-    def both(*arguments: Any) -> Any:
-        return results(kernel, *arguments), results(plain, *arguments)
-
+    both = jax.vmap(lambda primals: (results(kernel, primals), results(plain, primals)))
     # It runs once, so compiling is all of its cost.
     quick = {"xla_backend_optimization_level": 0} if real_target().platform == "cpu" else {}
-    pair = jax.jit(both, compiler_options=quick)(primals, np.arange(2))
-    flat = ([np.concatenate([*map(np.ravel, jax.tree.leaves(x))]) for x in side] for side in pair)
-    pairs = zip(*flat, strict=True)
+    pair = jax.jit(both, compiler_options=quick)(primals)
+    pairs = zip(*(map(_flat, side) for side in pair), strict=True)
     return float(np.max([np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-20) for x, y in pairs]))
 
 
@@ -102,12 +99,18 @@ def _scan_error(backend: Backend, setup: Setup, units: int) -> float:
     state = tuple(normal(cell.states, _BATCH, units, mean=0.7, scale=0.1).swapaxes(0, 1))
     lengths = _STEPS - np.arange(_BATCH) % _STEPS
 
-    def layer(backend: Backend, instance: jax.Array, *primals: Any) -> Any:
-        outputs, final = run(backend, setup, *primals, lengths, reverse=instance == 1)
+    def layer(backend: Backend, reverse: jax.Array, *primals: Any) -> Any:
+        outputs, final = run(backend, setup, *primals, lengths, reverse=reverse)
         return outputs.astype(jnp.float32), final
 
     rivals = (functools.partial(layer, each) for each in (backend, XLA))
-    return relative_error(*rivals, weights, normal(_STEPS, _BATCH, _FEATURES), state)
+    return relative_error(
+        *rivals, np.array([False, True]), weights, normal(_STEPS, _BATCH, _FEATURES), state
+    )
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf).astype(np.float32) for leaf in jax.tree.leaves(tree)])
 
 
 def _scattered_like(value: jax.Array) -> np.ndarray:

@@ -2,9 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Bool, Float, Int
@@ -34,32 +32,18 @@ CHUNK_ROWS = 96
 LossAndSlope = Callable[[Array, Array], tuple[Array, Array]]  # of a logit and its target
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def summed_loss(
+def loss_and_gradients(
     isa: InstructionSet,
     loss: LossAndSlope,
     every: int,
+    gradients: bool,
     hidden: Float[Array, "T B F"],
     matrix: Float[Array, "F W*K"],
     bias: Float[Array, " W*K"],
     targets: Bool[Array, "T*every+W-1 B K"],
     lengths: Int[Array, " B"],
-) -> Float[Array, ""]:
-    """Sums the loss of `hidden @ matrix + bias` against the last of each `every` target windows."""
-    return _forward(isa, loss, every, hidden, matrix, bias, targets, lengths, gradients=False)[0]
-
-
-def _forward(
-    isa: InstructionSet,
-    loss: LossAndSlope,
-    every: int,
-    hidden: Array,
-    matrix: Array,
-    bias: Array,
-    targets: Array,
-    lengths: Array,
-    gradients: bool = True,
-) -> tuple[Array, Any]:
+) -> tuple[Float[Array, ""], list[Array]]:
+    """Returns the summed loss, and the gradients of `hidden` and of the matrix over the bias."""
     (steps, batch, features), keys = hidden.shape, targets.shape[-1]
     window, wanted = len(bias) // keys, features * gradients
     sizes = {"steps": steps, "batch": batch, "features": features, "d_width": wanted}
@@ -84,14 +68,6 @@ def _forward(
     operands = {"hidden": hidden, "matrix": matrix, "bias": bias, "targets": targets}
     *gradient, total = launch(**operands, lengths=lengths).values()
     return total.sum(), gradient
-
-
-def _backward(isa: Any, loss: Any, every: int, saved: Any, scale: Array) -> tuple[Any, ...]:
-    d_hidden, d_weights = (scale * gradient for gradient in saved)
-    return d_hidden, d_weights[:-1], d_weights[-1], None, None
-
-
-summed_loss.defvjp(_forward, _backward)
 
 
 def _emit(loss: ClosedJaxpr, code: Code, job: Job) -> None:

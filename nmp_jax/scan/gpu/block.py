@@ -48,9 +48,9 @@ def load(ref: Ref) -> Array:
 
 def store(ref: Ref, value: Array) -> None:
     if hasattr(plgpu, "store"):  # JAX 0.12 refuses the assignment, and 0.11 has no `store`
-        plgpu.store(ref, tile(value), optimized=False)
+        plgpu.store(ref, value, optimized=False)
     else:
-        ref[...] = tile(value)
+        ref[...] = value
 
 
 @dataclasses.dataclass(frozen=True)

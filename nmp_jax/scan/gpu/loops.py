@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from nmp_jax.scan.cells import State
 from nmp_jax.scan.hoisted import hoisted_scan
-from nmp_jax.scan.gpu.block import Block, Ref, launch, load, store
+from nmp_jax.scan.gpu.block import Block, Ref, launch, load, store, tile
 from nmp_jax.scan.gpu.operations import lowerable
 from nmp_jax.scan.gpu.plan import SEQUENCES, backward_plan, forward_plan
 from nmp_jax.scan.weights import Weights
@@ -99,7 +99,7 @@ class KernelLoops:
                 if save:  # while the other warpgroups catch up
                     values = [*wiring.states_read(state), *terms]
                     for ref, value in zip(jax.tree.leaves(saved), values, strict=True):
-                        store(ref.at[s, *own], value.astype(ref.dtype))
+                        store(ref.at[s, *own], tile(value.astype(ref.dtype)))
                 block.advance(s)
                 return following
 

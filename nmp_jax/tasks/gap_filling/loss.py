@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from nmp_jax.scan.dense import summed_loss
+from nmp_jax.scan.readout import summed_loss
 
 
 def loss_and_slope(

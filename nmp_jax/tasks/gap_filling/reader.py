@@ -11,7 +11,7 @@ from data_pipeline import Piece
 from nmp_jax.models import Dropout, GapModel
 from nmp_jax.models.base import State
 from nmp_jax.models.readout import ends_in_readout
-from nmp_jax.scan.dense import readout_loss
+from nmp_jax.scan.readout import readout_loss
 from nmp_jax.scan.target import current_target
 from nmp_jax.tasks.base import Dataset, Loss, Tree
 from nmp_jax.tasks.gap_filling import windows
