@@ -17,6 +17,9 @@ FLAGS = flags.FlagValues()
 flags.DEFINE_list("only", [], "The rows to run, by name; all if left out.", flag_values=FLAGS)
 flags.DEFINE_bool("json", False, "Print JSON, with each row's fastest peer.", flag_values=FLAGS)
 flags.DEFINE_string("plot", None, "An .svg or .png file to draw the run in.", flag_values=FLAGS)
+flags.DEFINE_bool(
+    "tuned_allocator", True, "Raise glibc's thresholds, for us and our peers.", flag_values=FLAGS
+)
 
 
 def main(options: flags.FlagValues) -> None:
@@ -27,8 +30,9 @@ def main(options: flags.FlagValues) -> None:
     if importlib.util.find_spec("torch") is None:
         raise UserError("the benchmarks need PyTorch; run pip install -e '.[benchmarks]'")
     rows = {}
-    for name, row in registry.measure(options.only):
-        print(f"{name}: {row.speedup:.2f}× {row.fastest_peer}", file=sys.stderr)
+    for name, row in registry.measure(options.only, options.tuned_allocator):
+        beside = f", {row.speedup:.2f}× {row.fastest_peer}" if row.speedup else ""
+        print(f"{name}: {row.ours_ms:.4g} ms{beside}", file=sys.stderr, flush=True)
         rows[name] = row
     print(table.as_json(rows) if options.json else table.as_table(rows))
     if options.plot:

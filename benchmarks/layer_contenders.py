@@ -143,6 +143,28 @@ def torch_layer(work: Work, dtype: str) -> Contender:
     return torch_contender(trials)
 
 
+def onnx_layer(work: Work) -> Contender:
+    """Runs one direction forward, as one operator whose weights ONNX Runtime packs beforehand."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    random, width = np.random.default_rng(0), CELLS[work.cell].gates * work.units
+    shapes = {"W": (1, width, work.features), "R": (1, width, work.units), "B": (1, 2 * width)}
+    weights = [
+        numpy_helper.from_array(0.05 * random.standard_normal(shape, np.float32), name)
+        for name, shape in shapes.items()
+    ]
+    inputs = random.standard_normal((work.steps, work.batch, work.features), np.float32)
+    node = helper.make_node(work.cell.upper(), ["X", *shapes], ["Y"], hidden_size=work.units)
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "XY"]
+    graph = helper.make_graph([node], "layer", ends[0], ends[1], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return Contender(lambda: session.run(None, {"X": inputs}), lambda _: None)
+
+
 def _weights(work: Work, key: Array) -> tuple[Weights, ...]:
     weights = initial_weights(CELLS[work.cell], work.features, work.units, key=key)
     return (weights,) * work.directions

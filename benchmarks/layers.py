@@ -12,10 +12,11 @@ from benchmarks.layer_contenders import (
     compiled,
     flax_layer,
     lax_scan_layer,
+    onnx_layer,
     our_layer,
     torch_layer,
 )
-from benchmarks.timing import OUR_XLA_SCAN, OURS, Row, compare
+from benchmarks.timing import OUR_XLA_SCAN, OURS, Row, compare, torch_peers
 from nmp_jax.scan import CELLS, choose
 
 _UNROLL = 8
@@ -38,11 +39,9 @@ def time_layer(work: Work, **on_cpu: int) -> Row:
     with ThreadPoolExecutor() as threads:  # compiling takes longer than timing
         ready = threads.map(functools.partial(compiled, work), layers.values())
         contenders = dict(zip(layers, ready, strict=True))
-    if platform == "cpu":
-        contenders["PyTorch"] = torch_layer(work, "float32")
-    if platform == "gpu":
-        for dtype in ("float32", "bfloat16", "float16"):
-            contenders[f"cuDNN {dtype}"] = torch_layer(work, dtype)
+    contenders |= {name: torch_layer(work, dtype) for name, dtype in torch_peers().items()}
+    if platform == "cpu" and not work.training:
+        contenders["ONNX Runtime"] = onnx_layer(work)
     return compare(str(work), contenders)
 
 
@@ -55,6 +54,7 @@ ROWS = {
     "thesis_layer_gru": _row(dataclasses.replace(_THESIS, cell="gru"), batch=8),
     "thesis_layer_rnn": _row(dataclasses.replace(_THESIS, cell="rnn"), batch=8),
     "thesis_layer_inference": _row(dataclasses.replace(_THESIS, training=False), batch=16),
+    "one_sequence_inference": _row(Work("lstm", 1000, 1, 176, 176, training=False)),
     "thesis_layer_trials": _row(dataclasses.replace(_THESIS, trials=32), batch=8, trials=4),
     "stylenet_layer": _row(Work("lstm", 200, 64, 176, 176, directions=2), batch=8),
     "short_sequences": _row(Work("lstm", 10, 64, 128, 128)),

@@ -24,12 +24,10 @@ class Group:
     Attributes:
         module: Its name.
         environment: Variables to set in its process.
-        also_tuned: Its rows that, on a CPU, run again with the allocator tuned for everyone.
     """
 
     module: str
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    also_tuned: tuple[str, ...] = ()
 
     @property
     def rows(self) -> Mapping[str, Callable[[], Row]]:
@@ -37,14 +35,12 @@ class Group:
 
 
 GROUPS = [
-    Group("benchmarks.layers", also_tuned=("thesis_layer", "stylenet_layer")),
-    Group("benchmarks.steps", also_tuned=("thesis_step",)),
-    Group("benchmarks.sweeps", also_tuned=("sweep_end_to_end",)),
-    Group("benchmarks.midi_reading"),
+    Group("benchmarks.steps"),
     Group("benchmarks.stylenet_step"),
+    Group("benchmarks.layers"),
+    Group("benchmarks.sweeps"),
+    Group("benchmarks.midi_reading"),
 ]
-
-TUNED_SUFFIX = "_tuned_allocator"
 
 # glibc then keeps large freed blocks, and does not fault their pages in again on every call.
 _TUNED_ALLOCATOR = {
@@ -55,20 +51,15 @@ _TUNED_ALLOCATOR = {
 _SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # leaves memory for PyTorch
 
 
-def measure(only: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
+def measure(only: Sequence[str] = (), tuned_allocator: bool = True) -> Iterator[tuple[str, Row]]:
     """Yields the rows named in `only`, or all rows, each as soon as it has been measured."""
     known = [name for group in GROUPS for name in group.rows]
     for name in only:
         if name not in known:
             raise UserError(f'there is no benchmark "{name}"; {nearest(name, known)}')
     for group in GROUPS:
-        tuned = []
-        for name, row in _in_child(group, [n for n in group.rows if n in (only or known)], {}):
-            yield name, row
-            if name in group.also_tuned and row.device == "cpu":
-                tuned.append(name)
-        for name, row in _in_child(group, tuned, _TUNED_ALLOCATOR):
-            yield name + TUNED_SUFFIX, row
+        names = [name for name in group.rows if name in (only or known)]
+        yield from _in_child(group, names, _TUNED_ALLOCATOR if tuned_allocator else {})
 
 
 def _in_child(

@@ -1,6 +1,5 @@
 """Whole training steps of the real trainer: drawing the batch, loss, gradients and Adam."""
 
-import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable
@@ -10,25 +9,26 @@ import jax
 import numpy as np
 
 from benchmarks import torch_trainer
-from benchmarks.timing import OUR_XLA_SCAN, OURS, Contender, Row, compare
+from benchmarks.timing import OUR_XLA_SCAN, OURS, Contender, Row, compare, torch_peers
 from data_pipeline import Corpus, RollSettings, write_roll
+from data_pipeline.dynamics.features import FEATURES
+from data_pipeline.dynamics.habits import Habits
 from nmp_jax import runtime
 from nmp_jax.config import Config, load_config
 from nmp_jax.config.data import load_data
-from nmp_jax.scan import LSTM, choose
-from nmp_jax.tasks import Problem
+from nmp_jax.tasks import Dataset, Problem, make_task
+from nmp_jax.tasks.dynamics.note_runs import Takes
 from nmp_jax.training.devices import Layout
 from nmp_jax.training.population import Population
 
 
-def trainer_contender(config: Config, corpus: Corpus, steps: int, trials: int = 1) -> Contender:
-    """`steps` updates of each trial, laid out as `train` or `sweep` would."""
-    problem = Problem.of(config, corpus)
+def trainer_contender(problem: Problem, steps: int, trials: int = 1) -> Contender:
+    """Takes `steps` updates of each trial, laid out as `train` or `sweep` would."""
     layout = Layout.for_one_trial(problem.training) if trials == 1 else Layout.for_trials(trials)
     population = Population(problem, layout, trials)
     population.load(population.blank())
     for slot in range(trials):
-        population.start(slot, load_config(config, {"train.seed": slot}))
+        population.start(slot, load_config(problem.task.config, {"train.seed": slot}))
     chosen = None if trials == 1 else [True] * trials
     return Contender(
         lambda: population.advance(steps, chosen), lambda _: jax.block_until_ready(population.state)
@@ -38,34 +38,53 @@ def trainer_contender(config: Config, corpus: Corpus, steps: int, trials: int = 
 def thesis_step(trials: int, trials_on_cpu: int) -> Row:
     runtime.configure()
     on_cpu = jax.default_backend() == "cpu"
-    trials, steps = (trials_on_cpu, 4) if on_cpu else (trials, 64)
-    config, corpus = _full_runs()
-    contenders = {OURS: trainer_contender(config, corpus, steps, trials)}
-    if choose(LSTM, 128).name == "kernel":
-        on_xla = load_config(config, {"scan.implementation": "xla"})
-        contenders[OUR_XLA_SCAN] = trainer_contender(on_xla, corpus, steps, trials)
+    trials, steps = (trials_on_cpu, 16) if on_cpu else (trials, 256 if trials == 1 else 32)
+    config, corpus = _full_runs("thesis_lstm")
+    contenders = _both_paths(config, lambda config: Problem.of(config, corpus), steps, trials)
     runs = [torch_trainer.Runs(corpus.part(split)) for split in ("train", "valid")]
-    peers = (
-        {"cuDNN float32": False, "cuDNN float16": True}
-        if jax.default_backend() == "gpu"
-        else {"PyTorch": False}
-    )
-    for name, half in peers.items():
-        peer = torch_trainer.Trainer(runs, half)
+    for name, dtype in torch_peers().items():
+        peer = torch_trainer.Trainer(runs, dtype)
         contenders[name] = Contender(
             functools.partial(_repeat, peer.step, steps * trials), peer.wait
         )
     each = f", {trials} trials, each on its own batch" if trials > 1 else ""
-    return for_one_step(compare(f"thesis LSTM, whole step, T=100, B=64{each}", contenders), steps)
+    return compare(f"thesis LSTM, whole step, T=100, B=64{each}", contenders).per(steps)
 
 
-def for_one_step(row: Row, steps: int) -> Row:
-    return dataclasses.replace(
-        row,
-        ours_ms=row.ours_ms / steps,
-        peers_ms={name: ms / steps for name, ms in row.peers_ms.items()},
-        xla_scan_ms=row.xla_scan_ms and row.xla_scan_ms / steps,
-    )
+def echo_step() -> Row:
+    runtime.configure()
+    config, corpus = _full_runs("echo_small" if jax.default_backend() == "cpu" else "echo")
+    contenders = _both_paths(config, lambda config: Problem.of(config, corpus), 16)
+    return compare(f"Echo update, {_sizes(config)}", contenders).per(16)
+
+
+def touch_step() -> Row:
+    runtime.configure()
+    random, notes = np.random.default_rng(0), 100_000
+    pitch, velocity = random.integers(30, 100, (2, notes), np.uint8)
+    features = random.integers(-40, 40, (notes, FEATURES), np.int8)
+    one_take = np.int32([0]), np.int32([notes]), np.int32([0]), np.float32([64]), np.float32([1])
+    config = load_config("touch")
+    takes = Takes._make([pitch, velocity, features, *one_take])
+    training = Dataset(takes, config.train.batch_size, config.data.run_length, batches=1)
+
+    def problem(config: Config) -> Problem:
+        task = make_task(config, Habits(["classical", "jazz"], [], [], [])._asdict())
+        return Problem(task, training, training)
+
+    return compare(f"Touch update, {_sizes(config)}", _both_paths(config, problem, 32)).per(32)
+
+
+def _both_paths(
+    config: Config, problem: Callable[[Config], Problem], steps: int, trials: int = 1
+) -> dict[str, Contender]:
+    paths = {OURS: config, OUR_XLA_SCAN: load_config(config, {"scan.implementation": "xla"})}
+    return {name: trainer_contender(problem(each), steps, trials) for name, each in paths.items()}
+
+
+def _sizes(config: Config) -> str:
+    units = config.model.model_dump()["units"]
+    return f"{units} units, T={config.data.run_length}, B={config.train.batch_size}"
 
 
 def _repeat(step: Callable[[], None], times: int) -> None:
@@ -73,13 +92,13 @@ def _repeat(step: Callable[[], None], times: int) -> None:
         step()
 
 
-def _full_runs() -> tuple[Config, Corpus]:
-    """Random music that fills every batch, so that neither side gains by skipping padding."""
+def _full_runs(preset: str) -> tuple[Config, Corpus]:
+    """Makes random music that fills every batch, so that neither side gains by skipping padding."""
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
-        config = load_config("thesis_lstm", {"data.source": folder})
+        config = load_config(preset, {"data.source": folder})
         for split, runs in (("train", 256), ("valid", 1), ("test", 1)):
-            roll = random.random((100 * runs + 19, 64)) < 0.06
+            roll = random.random((config.data.run_length * runs + 19, 64)) < 0.06
             roll[-1, 0] = True
             Path(folder, split).mkdir()
             write_roll(Path(folder, split, "piece.mid"), roll, RollSettings(config.data.keys))
@@ -89,4 +108,6 @@ def _full_runs() -> tuple[Config, Corpus]:
 ROWS = {
     "thesis_step": functools.partial(thesis_step, 1, 1),
     "thesis_sweep_step": functools.partial(thesis_step, 64, 2),
+    "touch_step": touch_step,
+    "echo_step": echo_step,
 }

@@ -4,14 +4,22 @@ Each side draws dropout masks, runs the seven LSTMs of one genre forward and bac
 tensor's gradient and takes a step of Adam. Ours also gathers its batch from the corpus.
 """
 
-import dataclasses
 import itertools
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.timing import OURS, Contender, Row, compare, torch_contender, torch_device
+from benchmarks.steps import trainer_contender
+from benchmarks.timing import (
+    OURS,
+    Contender,
+    Row,
+    compare,
+    torch_contender,
+    torch_device,
+    torch_peers,
+)
 from data_pipeline.dynamics.habits import Habits
 from data_pipeline.dynamics.matrices import STRUCK
 from nmp_jax import runtime
@@ -19,27 +27,20 @@ from nmp_jax.config import Config, load_config
 from nmp_jax.models.dynamics.stylenet import INPUTS, OUTPUTS
 from nmp_jax.tasks import Dataset, Problem, make_task
 from nmp_jax.tasks.dynamics.style_chunks import Matrices
-from nmp_jax.training.devices import Layout
-from nmp_jax.training.population import Population
 
 GENRES = ["classical", "jazz"]
 
 
 def time_step() -> Row:
-    runtime.configure()  # as `train` does: a CPU's cores share the batch
+    runtime.configure()
     on_cpu = jax.default_backend() == "cpu"
     # The trainer takes many updates a dispatch, so each side takes several a call.
-    chunks, updates = (8, 2) if on_cpu else (64, 16)
+    chunks, updates = (8, 16) if on_cpu else (64, 16)
     config = load_config("stylenet", {"train.batch_size": chunks})
     contenders = {OURS: _ours(config, updates)}
-    if on_cpu:
-        contenders["PyTorch"] = _torch(config, updates, "float32")
-    if jax.default_backend() == "gpu":
-        for dtype in ("float32", "bfloat16", "float16"):
-            contenders[f"cuDNN {dtype}"] = _torch(config, updates, dtype)
-    row = compare(f"StyleNet update, T={config.data.run_length}, B={chunks}", contenders)
-    peers = {name: ms / updates for name, ms in row.peers_ms.items()}
-    return dataclasses.replace(row, ours_ms=row.ours_ms / updates, peers_ms=peers)
+    contenders |= {name: _torch(config, updates, dtype) for name, dtype in torch_peers().items()}
+    work = f"StyleNet update, T={config.data.run_length}, B={chunks}"
+    return compare(work, contenders).per(updates)
 
 
 def _ours(config: Config, updates: int) -> Contender:
@@ -52,12 +53,7 @@ def _ours(config: Config, updates: int) -> Contender:
     matrices = Matrices._make([cells, pieces * length, np.full_like(pieces, length), bounds])
     training = Dataset(matrices, chunks, length, len(GENRES))
     task = make_task(config, Habits(GENRES, [], [], [])._asdict())
-    population = Population(Problem(task, training, training), Layout.for_one_trial(training))
-    population.load(population.blank())
-    population.start(0, config)
-    return Contender(
-        lambda: population.advance(updates), lambda _: jax.block_until_ready(population.state)
-    )
+    return trainer_contender(Problem(task, training, training), updates)
 
 
 def _torch(config: Config, updates: int, dtype: str) -> Contender:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks import torch_trainer
-from benchmarks.timing import Row
+from benchmarks.timing import Row, device_name, torch_peers
 from nmp_jax.config import load_config
 from nmp_jax.config.data import load_data
 from nmp_jax.config.loading import flatten, to_yaml
@@ -39,8 +39,8 @@ def end_to_end() -> Row:
         ours, _ = _run("sweep", flatten(config) | search, Path(scratch))
         runs = [torch_trainer.Runs(corpus.part(split)) for split in ("train", "valid")]
 
-        def peer(at_once: int, half: bool) -> float:
-            trainers = [torch_trainer.Trainer(runs, half) for _ in range(at_once)]
+        def peer(at_once: int, dtype: str) -> float:
+            trainers = [torch_trainer.Trainer(runs, dtype) for _ in range(at_once)]
             seconds = []
             for _ in range(2):
                 start = time.perf_counter()
@@ -48,15 +48,14 @@ def end_to_end() -> Row:
                 seconds.append(time.perf_counter() - start)
             return 1e3 * min(seconds) * trials / at_once
 
-        peers = {"PyTorch, scaled": peer(1, False)}
+        peers = {f"{name}, scaled": peer(1, dtype) for name, dtype in torch_peers().items()}
         if on_gpu:
-            peers["PyTorch float16, scaled"] = peer(1, True)
-            peers[f"PyTorch float16, {STREAMS} streams, scaled"] = peer(STREAMS, True)
+            peers[f"cuDNN float16, {STREAMS} streams, scaled"] = peer(STREAMS, "float16")
     return _row(f"{trials} thesis LSTMs × {steps:,} steps on {Path(source).name}", ours, peers)
 
 
 def quickstart() -> Row:
-    """Against its time limit. Its best is set beside its own base config, trained as long."""
+    """Its best is set beside its own base config, trained as long."""
     sweep = load_sweep("sweep_quickstart")
     with tempfile.TemporaryDirectory() as scratch:
         swept, plain = Path(scratch, "swept"), Path(scratch, "plain")
@@ -69,7 +68,7 @@ def quickstart() -> Row:
     return _row(
         f"{sweep.trials} trials; valid loss {best:.4f}, default {default:.4f}",
         ours,
-        {"five minutes": 3e5},
+        {},
     )
 
 
@@ -93,9 +92,9 @@ def bookkeeping() -> Row:
     early, late = (1e3 * (ends[last] - ends[last - 100]) / 100 for last in (149, 1999))
     programs = sum("Compiling" in line and "Mesh" in line for line in log.splitlines())
     return _row(
-        f"a trial near the 2,000th; {programs} trainer programs compiled",
+        f"a trial near the 2,000th ({early:.3g} ms near the 100th); {programs} programs compiled",
         late,
-        {"near the 100th": early},
+        {},
     )
 
 
@@ -124,7 +123,7 @@ def _run(
 
 
 def _row(work: str, ours_ms: float, peers_ms: dict[str, float]) -> Row:
-    return Row(work, jax.devices()[0].device_kind, ours_ms, peers_ms)
+    return Row(work, device_name(), ours_ms, peers_ms)
 
 
 ROWS = {

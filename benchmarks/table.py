@@ -13,7 +13,7 @@ def as_json(rows: Mapping[str, Row]) -> str:
             "device": row.device,
             "ours_ms": row.ours_ms,
             "peer": row.fastest_peer,
-            "peer_ms": row.peers_ms[row.fastest_peer],
+            "peer_ms": min(row.peers_ms.values(), default=None),
         }
         for name, row in rows.items()
     ]
@@ -31,7 +31,8 @@ def as_table(rows: Mapping[str, Row]) -> str:
             if row.xla_scan_ms < row.ours_ms:
                 warnings.append(f"SLOWER: in {name}, the kernel loses to {OUR_XLA_SCAN}.")
         listed = "; ".join(f"{who} {_figure(ms)}" for who, ms in others)
-        lines.append([name, row.work, _figure(row.ours_ms), f"{row.speedup:.2f}×", listed])
+        speedup = f"{row.speedup:.2f}×" if row.speedup else ""
+        lines.append([name, row.work, _figure(row.ours_ms), speedup, listed])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     table = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines]

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from nmp_jax.scan.target import real_target
+
 OURS = "ours"
-OUR_XLA_SCAN = "our XLA scan"  # timed beside the kernel, but not a peer
+OUR_XLA_SCAN = "our XLA path"  # timed beside the kernel, but not a peer
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """The milliseconds that one piece of work took, by who did it."""
+    """The milliseconds that one piece of work took, by who did it. It may have no peer."""
 
     work: str
     device: str
@@ -24,12 +26,18 @@ class Row:
     xla_scan_ms: float | None = None
 
     @property
-    def fastest_peer(self) -> str:
-        return min(self.peers_ms, key=self.peers_ms.__getitem__)
+    def fastest_peer(self) -> str | None:
+        return min(self.peers_ms, key=self.peers_ms.__getitem__, default=None)
 
     @property
-    def speedup(self) -> float:
-        return self.peers_ms[self.fastest_peer] / self.ours_ms
+    def speedup(self) -> float | None:
+        return min(self.peers_ms.values()) / self.ours_ms if self.peers_ms else None
+
+    def per(self, count: int) -> "Row":
+        """Returns the times of one of the `count` steps that each contender took."""
+        peers_ms = {name: ms / count for name, ms in self.peers_ms.items()}
+        xla_scan_ms = self.xla_scan_ms and self.xla_scan_ms / count
+        return Row(self.work, self.device, self.ours_ms / count, peers_ms, xla_scan_ms)
 
 
 class Contender(NamedTuple):
@@ -69,11 +77,31 @@ def torch_device() -> str:
     return "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
+def torch_peers() -> dict[str, str]:
+    """Returns each name under which PyTorch competes on this device, and its dtype there."""
+    if jax.default_backend() == "gpu":
+        return {f"cuDNN {dtype}": dtype for dtype in ("float32", "bfloat16", "float16")}
+    if jax.default_backend() != "cpu":
+        return {}
+    import torch
+
+    # Without instructions for it, bfloat16 is emulated, and takes minutes to lose.
+    native = (
+        real_target().instructions("mixed").bfloat16_dot and torch.backends.mkldnn.is_available()
+    )
+    return {f"PyTorch {dtype}": dtype for dtype in ("float32", "bfloat16")[: 2 if native else 1]}
+
+
+def device_name() -> str:
+    target = real_target()
+    return f"cpu ({target.instruction_set})" if target.platform == "cpu" else target.kind
+
+
 def compare(work: str, contenders: Mapping[str, Contender], **options: Any) -> Row:
     """Times `contenders`, of which one is named `OURS`, and one may be named `OUR_XLA_SCAN`."""
     times = milliseconds(contenders, **options)
     ours_ms, xla_scan_ms = times.pop(OURS), times.pop(OUR_XLA_SCAN, None)
-    return Row(work, jax.devices()[0].device_kind, ours_ms, times, xla_scan_ms)
+    return Row(work, device_name(), ours_ms, times, xla_scan_ms)
 
 
 def milliseconds(

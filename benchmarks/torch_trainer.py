@@ -38,9 +38,10 @@ class Runs:
 class Trainer:
     """On a GPU the step and the validation are CUDA graphs, which `restart` leaves valid."""
 
-    def __init__(self, parts: Sequence[Runs], half: bool) -> None:
-        device = torch_device()
-        (self._training, self._validation), self._half = parts, half
+    def __init__(self, parts: Sequence[Runs], dtype: str) -> None:
+        device, self._dtype = torch_device(), getattr(torch, dtype)
+        self._training, self._validation = parts
+        self._steps = {runs: runs.steps.to(self._dtype) for runs in parts}
         self._lstm = torch.nn.LSTM(WINDOW * KEYS, 128, device=device)
         self._head = torch.nn.Sequential(
             torch.nn.Linear(128, 64), torch.nn.Linear(64, WINDOW * KEYS)
@@ -87,23 +88,24 @@ class Trainer:
 
     def _loss(self, steps: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         windows = steps.unfold(0, WINDOW, 1).transpose(2, 3).flatten(2)
-        with torch.autocast(torch_device(), torch.float16, self._half, cache_enabled=False):
+        half = self._dtype != torch.float32
+        with torch.autocast(torch_device(), self._dtype if half else None, half, False):
             logits = self._head(self._lstm(windows[:-WINDOW])[0])
-            losses = torch.nn.functional.binary_cross_entropy_with_logits(
-                logits, windows[WINDOW:], reduction="none"
-            )
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(
+            logits, windows[WINDOW:].to(logits.dtype), reduction="none"
+        )
         return (losses.mean(2) * real).sum() / real.sum()
 
     def _updating(self) -> None:
         self._adam.zero_grad()
         self._loss(
-            self._training.steps[:, self._rows], self._training.real[:, self._rows]
+            self._steps[self._training][:, self._rows], self._training.real[:, self._rows]
         ).backward()
         self._adam.step()
 
     @torch.no_grad()
     def _validating(self) -> None:
-        self._valid_loss.copy_(self._loss(self._validation.steps, self._validation.real))
+        self._valid_loss.copy_(self._loss(self._steps[self._validation], self._validation.real))
 
 
 def run_trials(trainers: Sequence[Trainer], steps: int, validate_steps: int, folder: Path) -> None:

@@ -43,7 +43,7 @@ class Echo(GapModel):
 
     @property
     def step_cost(self) -> int:
-        return 12
+        return 48
 
     def setup(self) -> None:
         spans = CLOCK_SPANS if self.planes == 2 else GRID_SPANS

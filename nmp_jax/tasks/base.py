@@ -104,13 +104,20 @@ class Task(abc.ABC):
         """Refuses stored weights that the model's code no longer matches."""
         check_fits(self.init, params, self.config.model.name)
 
+    def trained_part(self, params: Tree, step: Int[Array, ""]) -> Tree:
+        """Returns the parameters that this step trains, as `loss` takes them."""
+        return params
+
     def init_optimizer(self, params: Tree) -> Tree:
         return self._adam().init(params)
 
     def update(
         self, params: Tree, optimizer: Tree, gradients: Tree, hyper: Hyper, step: Int[Array, ""]
     ) -> tuple[Tree, Tree]:
-        """One step of Adam, with each tensor's gradient clipped, and decoupled weight decay."""
+        """Takes one step of Adam, with clipping and decoupled weight decay.
+
+        The gradients are those of `trained_part`. Each tensor's is clipped by itself.
+        """
         if limit := self.config.train.clip_norm:
             gradients = jax.tree.map(
                 lambda each: each * (limit / jnp.maximum(jnp.linalg.norm(each), limit)), gradients

@@ -53,6 +53,7 @@ def advance(
 
     def update(index: Int[Array, ""], carry: tuple[Tree, Tree, Loss]) -> tuple[Tree, Tree, Loss]:
         params, optimizer, recent = carry
+        trained = task.trained_part(params, first + index)
         batch, in_use = jax.tree.map(
             lambda leaf: leaf[index].reshape(*rows.shape, *leaf.shape[2:]), drawn
         )
@@ -61,7 +62,7 @@ def advance(
             dropout = _dropout(task, hyper, first + index, rows[block])
             picked = jax.tree.map(lambda leaf: leaf[block], batch)
             (total, terms), gradients = jax.value_and_grad(task.loss, has_aux=True)(
-                params, data.arrays, picked, dropout
+                trained, data.arrays, picked, dropout
             )
             return Loss(total, terms), gradients
 
@@ -72,7 +73,7 @@ def advance(
                 0,
                 in_use.any(1).sum(),
                 lambda block, sums: _add(sums, block_gradients(block)),
-                (_no_loss(), jax.tree.map(jnp.zeros_like, params)),
+                (_no_loss(), jax.tree.map(jnp.zeros_like, trained)),
             )
         loss, gradients = layout.total(sums)
         gradients = jax.tree.map(lambda gradient: gradient / loss.terms, gradients)

@@ -67,8 +67,9 @@ def test_padded_batches_and_their_gradients_match_the_textbook(problem, params):
     weights = random.standard_normal((9, 3, 88)) * (np.arange(9)[:, None] < lengths)[..., None]
 
     def ours(params):
+        jazz = problem.task.trained_part(params, 1)
         return (
-            problem.task.player.model.one_genre(params, inputs, lengths, 1, Dropout()) * weights
+            problem.task.player.model.one_genre(jazz, inputs, lengths, Dropout()) * weights
         ).sum()
 
     def expected(params):

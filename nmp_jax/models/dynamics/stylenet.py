@@ -6,7 +6,6 @@ that is the tensor which is initialised and clipped.
 """
 
 import dataclasses
-import operator
 from typing import Any
 
 import jax
@@ -53,13 +52,14 @@ class StyleNet:
         params: Params,
         inputs: Float[Array, "T B 176"],
         lengths: Int[Array, " B"],
-        genre: Int[Array, ""],
         dropout: Dropout,
     ) -> Float[Array, "T B 88"]:
-        """Velocities over 127. What it gives for the padding after `lengths` means nothing."""
+        """Returns velocities over 127, by parameters that hold one GenreNet, with no genre axis.
+
+        What it gives for the padding after `lengths` means nothing.
+        """
         interpreted = self._interpret(params["shared"], inputs, dropout)
-        genre_net = jax.tree.map(operator.itemgetter(genre), params["genres"])
-        return self._genre_net(genre_net, interpreted, lengths, dropout)
+        return self._genre_net(params["genres"], interpreted, lengths, dropout)
 
     def every_genre(
         self, params: Params, inputs: Float[Array, "T B 176"], lengths: Int[Array, " B"]

@@ -68,7 +68,9 @@ def row_losses(
                 plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
                 sent[slot] = slopes = slopes.astype(jnp.bfloat16)
                 if interpret:  # JAX 0.11's interpreter takes no operand from registers
-                    added.append(jnp.dot(slopes, weights[slot].T, preferred_element_type=jnp.float32))
+                    added.append(
+                        jnp.dot(slopes, weights[slot].T, preferred_element_type=jnp.float32)
+                    )
                 else:
                     added.append(_product(slopes, weights.at[slot].transpose((1, 0))))
             plgpu.commit_smem()  # also waits until every warp has read the slot

@@ -1,5 +1,6 @@
 """How StyleNet learns: from batches of whole pieces, cut into chunks, one genre after another."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -116,11 +117,15 @@ class StyleChunks(Dynamics):
         real = position < drawn.length[None]
         cells = arrays.cells[jnp.where(real, drawn.first[None] + position, 0)]
         cells = _transposed(cells, drawn.semitones[0])
-        outputs = self.player.model.one_genre(
-            params, to_inputs(cells), drawn.length, drawn.genre[0], dropout
-        )
+        outputs = self.player.model.one_genre(params, to_inputs(cells), drawn.length, dropout)
         cost = jnp.square(outputs - to_targets(cells)).mean(-1)
         return Loss(jnp.where(real, cost, 0).sum(), real.sum(dtype=jnp.float32))
+
+    def _batch_loss(self, params: Tree, corpus: Matrices, batch: Chunks) -> Loss:
+        return super()._batch_loss(_view(params, batch.genre[0]), corpus, batch)
+
+    def trained_part(self, params: Tree, step: Int[Array, ""]) -> Tree:
+        return _view(params, step % self.genres)
 
     def init_optimizer(self, params: Tree) -> Tree:
         """One Adam state for each genre, over the shared layer and that genre's GenreNet."""
@@ -132,16 +137,15 @@ class StyleChunks(Dynamics):
     ) -> tuple[Tree, Tree]:
         """Leaves the other genres' weights and moments exactly as they are."""
         genre = step % self.genres
-        moments = jax.tree.map(operator.itemgetter(genre), optimizer)
-        moved, moments = super().update(
-            _view(params, genre), moments, _view(gradients, genre), hyper, step
-        )
-        genres, optimizer = jax.tree.map(
-            lambda stacked, own: stacked.at[genre].set(own),
-            (params["genres"], optimizer),
-            (moved["genres"], moments),
-        )
-        return moved | {"genres": genres}, optimizer
+
+        def stepped(params: Tree, moments: Tree, own: Bool[Array, ""]) -> tuple[Tree, Tree]:
+            new = Dynamics.update(self, params, moments, gradients, hyper, step)
+            return jax.tree.map(functools.partial(jnp.where, own), new, (params, moments))
+
+        # XLA selects in place, but copies each whole array twice to update a slice of it.
+        each_genre = jax.vmap(stepped, ({"shared": None, "genres": 0}, 0, 0))
+        moved, optimizer = each_genre(params, optimizer, jnp.arange(self.genres) == genre)
+        return moved | {"shared": _of_genre(moved["shared"], genre)}, optimizer
 
     def _matrices(self, pieces: Sequence[Piece]) -> Any:
         genres = np.array([self.habits.number(piece.genre) for piece in pieces])
@@ -154,7 +158,11 @@ class StyleChunks(Dynamics):
 
 def _view(tree: Tree, genre: Int[Array, ""] | int) -> Tree:
     """What one genre trains."""
-    return tree | {"genres": jax.tree.map(operator.itemgetter(genre), tree["genres"])}
+    return tree | {"genres": _of_genre(tree["genres"], genre)}
+
+
+def _of_genre(stacked: Tree, genre: Int[Array, ""] | int) -> Tree:
+    return jax.tree.map(operator.itemgetter(genre), stacked)
 
 
 def _transposed(cells: UInt8[Array, "T B 88"], semitones: Int[Array, ""]) -> UInt8[Array, "T B 88"]:

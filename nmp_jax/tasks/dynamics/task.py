@@ -53,8 +53,12 @@ class Dynamics(Task):
         """`arrays` are the corpus, and a grid of batches × rows like those that `draw` gives."""
         corpus, batches = arrays
         own = jax.tree.map(lambda grid: jnp.take(grid, rows, 1, fill_value=0), batches)
-        losses = jax.lax.map(lambda batch: self.loss(params, corpus, batch, Dropout()), own)
-        return jax.tree.map(jnp.sum, losses)
+        return jax.tree.map(
+            jnp.sum, jax.lax.map(functools.partial(self._batch_loss, params, corpus), own)
+        )
+
+    def _batch_loss(self, params: Tree, corpus: Tree, batch: Tree) -> Loss:
+        return self.loss(params, corpus, batch, Dropout())
 
     def calibrate(self, params: Tree, validation: Dataset) -> Scores:
         return self.habits._asdict()

@@ -149,7 +149,14 @@ def read_block(
     if semitones is not None:
         packed = _transposed(packed, semitones, planes_of(keys))
     real = jnp.arange(every - 1, length, every)[:, None] < runs.length
-    return Block(jnp.unpackbits(packed, -1, count=keys).astype(bool), real, window, every)
+    return Block(_unpacked(packed, keys), real, window, every)
+
+
+def _unpacked(packed: UInt8[Array, "S B bytes"], keys: int) -> Bool[Array, "S B K"]:
+    """Looks each byte up in a table. On a CPU, XLA shifts bits out ten times as slowly."""
+    table = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(bool)
+    steps = jnp.asarray(table).at[packed].get(mode="promise_in_bounds")
+    return jax.lax.optimization_barrier(steps).reshape(*packed.shape[:2], -1)[..., :keys]
 
 
 def staggered(runs: Runs, stride: int, keys: Key[Array, "B"]) -> Runs:
