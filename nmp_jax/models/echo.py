@@ -4,6 +4,7 @@ Arrays of features are [channels, keys, N], for N predictions. A dense layer and
 pitch are then both plain matrix products, with no transpose between them.
 """
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -14,7 +15,8 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from nmp_jax.models.base import Dropout, GapModel, State
 from nmp_jax.models.lookup import WARM_UP, Lookup, Matches, Memory
-from nmp_jax.scan import GRU, Cell, Recurrent, product_dtype
+from nmp_jax.scan import GRU, Cell, Recurrent
+from nmp_jax.scan.dense import affine
 
 RECENT = 16  # steps that are read one by one
 TRACE_SPANS = np.array([4, 16, 64, 256], np.float32)  # steps, of the running means
@@ -153,7 +155,7 @@ class Echo(GapModel):
         # Rows that are one shorter start one place earlier each, which makes a Toeplitz matrix.
         rows = jnp.tile(weights, keys)[:, keys - 1 : keys - 1 + keys * (2 * keys - 1)]
         matrices = rows.reshape(channels, keys, -1)[..., :keys]
-        return self._product("cpq,cqn->cpn", matrices, values)
+        return jax.vmap(self._product)(matrices, values)
 
     def _output(
         self, hidden: Float[Array, "C K N"], guesses: Float[Array, "H W P K N"]
@@ -161,10 +163,9 @@ class Echo(GapModel):
         """Exact timing would not fit through the channels, so trusted guesses go round them."""
         heads, cells = len(guesses), self.window * self.planes
         trust = 0.3 + self._dense("trust", heads * self.planes, hidden, scale=0.01)
-        trust = trust.reshape(heads, 1, *guesses.shape[2:])
-        trusted = sum(trust[head] * guesses[head] for head in range(heads))
+        trusted = _weighted_sum(trust.reshape(heads, *guesses.shape[2:]), guesses)
         spread = self.param("spread", lambda _: 2 * jnp.eye(cells))
-        copied = self._product("oc,c...->o...", spread, _flat(jnp.asarray(trusted)))
+        copied = self._product(spread, _flat(trusted))
         rarity = np.tile([-4.0, -6.0][: self.planes], self.window)[:, None, None]
         return rarity + copied + self._dense("output", cells, hidden, scale=0.1)
 
@@ -174,18 +175,16 @@ class Echo(GapModel):
         initial = nn.initializers.variance_scaling(scale, "fan_in", "normal", -1, -2)
         kernel = self.param(f"{name}_kernel", initial, (units, len(values)))
         bias = self.param(f"{name}_bias", nn.initializers.zeros, (units,))
-        product = self._product("oc,c...->o...", kernel, values)
+        product = self._product(kernel, values)
         return product + bias.reshape(-1, *[1] * (values.ndim - 1))
 
-    def _product(self, axes: str, weights: Array, values: Array) -> Array:
-        dtype = product_dtype(self.scan.precision)
-        return jnp.einsum(
-            axes,
-            weights.astype(dtype),
-            values.astype(dtype),
-            precision="highest" if self.scan.precision == "float32" else None,
-            preferred_element_type=jnp.float32,
-        )
+    @nn.nowrap
+    def _product(
+        self, weights: Float[Array, "O C"], values: Float[Array, "C *N"]
+    ) -> Float[Array, "O *N"]:
+        flat = values.reshape(len(values), -1)
+        product = affine(weights, flat, dtype=jnp.float32, **self.scan.model_dump())
+        return product.reshape(len(weights), *values.shape[1:])
 
 
 def _traces(
@@ -199,6 +198,24 @@ def _traces(
     carried = before[:, :, None] * ((1 - rate) ** ends).astype(np.float32)[..., None]
     added = jnp.tensordot(weights, steps, 1, precision="highest")
     return carried + added.transpose(2, 0, 1, 3)
+
+
+@jax.custom_vjp
+def _weighted_sum(
+    trust: Float[Array, "H P K N"], guesses: Float[Array, "H W P K N"]
+) -> Float[Array, "W P K N"]:
+    """Sums over the heads. The guesses are not learnt, so only `trust` has a gradient."""
+    return functools.reduce(jnp.add, jnp.unstack(trust[:, None] * guesses))
+
+
+def _trust_gradient(guesses: Array, d_sum: Array) -> tuple[Array, None]:
+    # Additions fuse with the product, where XLA's CPU code for `sum` is ten times as slow.
+    return functools.reduce(jnp.add, jnp.unstack(guesses * d_sum[None], axis=1)), None
+
+
+_weighted_sum.defvjp(
+    lambda trust, guesses: (_weighted_sum(trust, guesses), guesses), _trust_gradient
+)
 
 
 def _by_class(values: Float[Array, "F K *N"]) -> Float[Array, "F K *N"]:

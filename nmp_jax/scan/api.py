@@ -1,6 +1,5 @@
 """The entry points: they check their arguments, and hand them to the chosen implementation."""
 
-import operator
 from typing import Any
 
 import jax
@@ -64,6 +63,7 @@ def bidirectional(
     precision: str = "mixed",
 ) -> tuple[Float[Array, "T B 2*H"], tuple[State, State]]:
     """`scan` both ways, in one launch. Pairs, and the outputs' halves, are (forward, reverse)."""
+    # Giving each way its own inputs makes the projection one batched product, with no transpose.
     ways = weights, (inputs, inputs), states or (None, None), (False, True)
     outputs, finals = zip(*_pair(cell, *ways, lengths, implementation, precision), strict=True)
     return jnp.concatenate(outputs, axis=-1), finals
@@ -101,12 +101,9 @@ def _pair(
     alike = len({str(jax.tree.map(jnp.shape, way)) for way in ways}) == 1
     if not alike or (on_cpu and free_threads() == 1):  # stacking would only copy
         return [one_way(*way) for way in ways]
-    stacked = [*jax.tree.map(lambda *pair: jnp.stack(pair), *ways)]
-    # On a GPU, inputs of its own make each way's projection a product with no transpose.
-    shared = on_cpu and inputs[0] is inputs[1]
-    stacked[1] = inputs[0] if shared else stacked[1]
-    both = jax.vmap(one_way, (0, None if shared else 0, 0, 0))(*stacked)
-    return [jax.tree.map(operator.itemgetter(i), both) for i in range(2)]
+    both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
+    leaves, structure = jax.tree.flatten(both)
+    return [structure.unflatten(way) for way in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def _checked(

@@ -83,8 +83,7 @@ def _forward(settings: _Settings, gradients: bool, *arrays: Array) -> tuple[Arra
     loss, every, precision, target, kernel = settings
     if kernel and target.platform == "cpu":
         isa = target.instructions(precision)
-        total, (d_hidden, d_layer) = loss_and_gradients(isa, loss, every, gradients, *arrays)
-        return total, gradients and (d_hidden, d_layer[:-1], d_layer[-1])
+        return loss_and_gradients(isa, loss, every, gradients, *arrays)
     hidden, matrix, bias, targets, lengths = arrays
     real, dtype = jnp.arange(len(hidden))[:, None] < lengths[None], target.product_dtype(precision)
     operand, matrix = hidden.astype(dtype), matrix.astype(dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Int
 
 from nmp_jax.tasks import Dataset, Tree
@@ -61,7 +62,10 @@ class Layout:
 
     def total(self, tree: Tree) -> Tree:
         """Sums over the devices that share a batch."""
-        return jax.lax.psum(tree, AXIS) if self.share_batch else tree
+        if not self.share_batch or len(self.devices) == 1:
+            return tree
+        flat, unflatten = ravel_pytree(tree)  # on a CPU, the devices meet once for each array
+        return unflatten(jax.lax.psum(flat, AXIS))
 
     def compile(self, function: Callable[[Tree, Tree], Tree]) -> Any:
         """From `function(trial, shared)` to a program of `(trials, chosen, shared)`.

@@ -220,8 +220,11 @@ class Code:
         self._prologue = ir.IRBuilder(function.append_basic_block())
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._prologue.position_before(self._prologue.branch(self.builder.block))
-        self.zeros = Vector(self, self.vector_of(FLOAT32)(0.0))
         self.operand = HALF_WORD if isa.bfloat16_dot else FLOAT32  # what products multiply
+
+    @property
+    def zeros(self) -> Vector:
+        return Vector(self, self.vector_of(FLOAT32)(0.0))
 
     def integer(self, value: Int | int) -> Int:
         return value if isinstance(value, Int) else Int(self, INT64(value))
@@ -292,12 +295,30 @@ class Code:
             yield first, (stop - first).at_most(size)
 
     @contextlib.contextmanager
-    def vectors(self, count: Int) -> Iterator[tuple[Int, Lanes]]:
+    def vectors(self, count: Int, start: Int | int = 0) -> Iterator[tuple[Int, Lanes]]:
         """Loops over a row of `count` elements, and yields each vector's offset and lanes."""
         lanes = self.isa.lanes
-        with self.loop(count, step=lanes) as offset:
+        with self.loop(count, start, lanes) as offset:
             left = Int(self, self.splat(self.builder.trunc((count - offset).ir, INT32)))
             yield offset, Lanes(left > left.like([*range(lanes)]), count - offset >= lanes)
+
+    def wide_vectors(self, count: Int, ways: int) -> Iterator[tuple[Int, Lanes | None]]:
+        """Emits its caller's body twice: on vectors of several registers, and on what is left.
+
+        A long chain of arithmetic waits on itself, unless the chains of several registers interleave.
+        """
+        isa, lanes = self.isa, ways * self.isa.lanes
+        whole = count // lanes * lanes
+        self.isa = dataclasses.replace(isa, lanes=lanes)
+        with self.loop(whole, step=lanes) as offset:
+            yield offset, None
+        self.isa = isa
+        with self.vectors(count, whole) as rest:
+            yield rest
+
+
+def zero_outside(lanes: Lanes | None, vector: Vector) -> Vector:
+    return lanes.inside.choose(vector, 0.0) if lanes else vector
 
 
 def subroutine(emit: Callable[..., None]) -> Callable[..., None]:

@@ -26,7 +26,7 @@ from nmp_jax.scan.cpu.instruction_sets import InstructionSet
 Shapes = Mapping[str, tuple[int, ...]]
 
 LEAST_WORK = 4_000_000  # multiply-adds; a thread takes about as long as that to wake
-_LINE = 16  # words in a cache line
+LINE = 16  # words in a cache line
 _ELEMENTS = {"float32": FLOAT32, "int32": INT32, "bool": BYTE}
 
 
@@ -90,8 +90,8 @@ class Launch:
             for (name, dtype), buffer in zip(arrays.items(), own, strict=True):
                 offset = index // parts * next(entries) + job.part * next(entries)
                 setattr(job, name, buffer.to(_ELEMENTS[dtype]) + offset)
-            misalignment = Int(code, code.builder.ptrtoint(memory.ir, INT64)) // 4 % _LINE
-            memory += worker * memory_size + _LINE - misalignment
+            misalignment = Int(code, code.builder.ptrtoint(memory.ir, INT64)) // 4 % LINE
+            memory += worker * memory_size + LINE - misalignment
             vars(job).update({name: memory + next(entries) for name in self.scratch})
             vars(job).update({name: next(entries) for name in self.sizes})
             self.emit(code, job)
@@ -109,7 +109,7 @@ class Launch:
         workers = max(1, min(threads, instances * parts))
 
         # A vector may be read past the end of its rows, so each buffer has a line to spare.
-        offsets = np.cumsum([0, *(round_up(size, _LINE) + _LINE for size in self.scratch.values())])
+        offsets = np.cumsum([0, *(round_up(size, LINE) + LINE for size in self.scratch.values())])
         strides = [(math.prod(x.shape[1:]) * (len(x) > 1), 0) for x in arrays]
         strides += [(size, 0) for size in map(math.prod, self.results.values())]
         strides += [(parts * size, size) for size in map(math.prod, self.sums.values())]
@@ -118,7 +118,7 @@ class Launch:
 
         shapes = [(instances, *shape) for shape in self.results.values()]
         shapes += [(instances, parts, *shape) for shape in self.sums.values()]
-        shapes += [(workers * int(offsets[-1]) + _LINE,)]
+        shapes += [(workers * int(offsets[-1]) + LINE,)]
         call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(s, jnp.float32) for s in shapes])
         *filled, _ = call(table.view(np.int32), *arrays)
         shared = len(self.results)

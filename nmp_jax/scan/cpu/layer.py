@@ -18,8 +18,8 @@ from nmp_jax.scan.wiring import Wiring
 
 # Rows in a chunk. Larger ones visit the weights' gradients less often, and smaller ones stay cached.
 FORWARD_ROWS, BACKWARD_ROWS = (
-    {loops.DENSE: 96, loops.SPARSE: 32},
-    {loops.DENSE: 192, loops.SPARSE: 384},
+    {loops.DENSE: 64, loops.SPARSE: 32},
+    {loops.DENSE: 128, loops.SPARSE: 384},
 )
 FEWEST_SEQUENCES = 4  # in a part; with fewer, a thread mostly waits for the weights
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from nmp_jax.scan.cpu import sparse
 from nmp_jax.scan.cpu.chunks import GROUP, Chunk, Row, chunk_scratch, chunks, groups
-from nmp_jax.scan.cpu.code import INT32, Code, Int, Lanes, Pointer, Vector, round_up
+from nmp_jax.scan.cpu.code import INT32, Code, Int, Lanes, Pointer, round_up, zero_outside
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
-from nmp_jax.scan.cpu.launch import Job
+from nmp_jax.scan.cpu.launch import LINE, Job
 from nmp_jax.scan.cpu.products import (
     Panels,
     Rows,
@@ -28,6 +27,7 @@ from nmp_jax.scan.cpu.vector_math import on_vectors
 from nmp_jax.scan.wiring import Wiring
 
 DENSE, SPARSE, PROJECTED = range(3)  # how the inputs become the input product
+_WAYS = 2  # registers of units that go through the cell together
 
 
 def saved_words(isa: InstructionSet, wiring: Wiring, units: int) -> int:
@@ -187,13 +187,19 @@ def forward(wiring: Wiring, code: Code, job: Job) -> None:
                     hidden = layer.states(job.final, row.sequence)[0].at(0, unit).load(lanes)
                     layer.hidden.at(row.index - first, unit).store(hidden)
                 multiply(layer.hidden, recurrent, from_state, count, layer.gates_width)
-                with chunk.rows(first, count) as row, code.vectors(job.units) as (unit, lanes):
-                    products = drive.at(row.index, unit), from_state.at(row.index - first, unit)
-                    _step(layer, row, unit, lanes, *products)
+                with chunk.rows(first, count) as row:
+                    for unit, lanes in code.wide_vectors(job.units, _WAYS):
+                        products = drive.at(row.index, unit), from_state.at(row.index - first, unit)
+                        _step(layer, row, unit, lanes, *products)
 
 
 def _step(
-    layer: _Layer, row: Row, unit: Int, lanes: Lanes, from_input: Pointer, from_state: Pointer
+    layer: _Layer,
+    row: Row,
+    unit: Int,
+    lanes: Lanes | None,
+    from_input: Pointer,
+    from_state: Pointer,
 ) -> None:
     wiring, code, job = layer.wiring, layer.code, layer.job
     terms = [(job.biases + (t * job.units + unit)).load(lanes) for t in range(wiring.terms)]
@@ -238,8 +244,10 @@ def backward(wiring: Wiring, code: Code, job: Job) -> None:
         backwards = 1 - job.reverse[0]
         with chunks(code, job, group, backwards, job.d_inputs, job.d_inputs_width) as chunk:
             with chunk.steps() as (first, count):
-                with chunk.rows(first, count) as row, code.vectors(job.units) as (unit, lanes):
-                    _step_back(layer, row, unit, lanes, d_terms.at(row.index, unit))
+                with chunk.rows(first, count) as row:
+                    _prefetch_next_step(layer, row, 2 * job.reverse[0] - 1)
+                    for unit, lanes in code.wide_vectors(job.units, _WAYS):
+                        _step_back(layer, row, unit, lanes, d_terms.at(row.index, unit))
                 own = d_terms.below(first, layer.first_recurrent)
                 multiply(own, recurrent, d_hidden, count, job.units)
                 with chunk.rows(first, count) as row, code.vectors(job.units) as (unit, lanes):
@@ -266,7 +274,15 @@ def backward(wiring: Wiring, code: Code, job: Job) -> None:
         unstage(code, own, Rows(job.d_biases, job.units).below(term), 1, job.units)
 
 
-def _step_back(layer: _Layer, row: Row, unit: Int, lanes: Lanes, d_terms: Pointer) -> None:
+def _prefetch_next_step(layer: _Layer, row: Row, direction: Int) -> None:
+    """What the forward kernel saved has left the cache. An address past the end does no harm."""
+    job, place = layer.job, row.place + direction * layer.job.batch
+    for array, words in (job.saved, job.saved_words), (job.d_outputs, job.units):
+        with layer.code.loop(words, step=LINE) as word:
+            (array + (place * words + word)).prefetch()
+
+
+def _step_back(layer: _Layer, row: Row, unit: Int, lanes: Lanes | None, d_terms: Pointer) -> None:
     wiring, code, job = layer.wiring, layer.code, layer.job
     *saved, hidden = (place.load() for place in layer.saved(row, unit))
     layer.hidden.at(row.index, unit).store(hidden)
@@ -277,8 +293,7 @@ def _step_back(layer: _Layer, row: Row, unit: Int, lanes: Lanes, d_terms: Pointe
     for place, value in zip(places, gradients, strict=False):
         place.store(value, lanes)
     # The cell may make NaN of the padded units, and the products would spread it.
-    inside = functools.partial(lanes.inside.choose, if_false=0.0)
-    real: list[Vector] = [*map(inside, gradients[len(places) :])]
+    real = (zero_outside(lanes, value) for value in gradients[len(places) :])
     for column, value in zip(layer.term_columns, real, strict=True):
         (d_terms + column).store(value)
         (job.bias_sums + (column + unit)).add(value)

@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Bool, Float, Int
 
 from nmp_jax.scan.cpu.chunks import chunk_scratch, chunks, groups
-from nmp_jax.scan.cpu.code import Code, round_up
+from nmp_jax.scan.cpu.code import Code, round_up, zero_outside
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
 from nmp_jax.scan.cpu.launch import Job, Launch
 from nmp_jax.scan.cpu.products import (
@@ -42,8 +42,8 @@ def loss_and_gradients(
     bias: Float[Array, " W*K"],
     targets: Bool[Array, "T*every+W-1 B K"],
     lengths: Int[Array, " B"],
-) -> tuple[Float[Array, ""], list[Array]]:
-    """Returns the summed loss, and the gradients of `hidden` and of the matrix over the bias."""
+) -> tuple[Float[Array, ""], tuple[Array, Array, Array]]:
+    """Returns the summed loss, and with `gradients` those of the first three arrays."""
     (steps, batch, features), keys = hidden.shape, targets.shape[-1]
     window, wanted = len(bias) // keys, features * gradients
     sizes = {"steps": steps, "batch": batch, "features": features, "d_width": wanted}
@@ -58,16 +58,16 @@ def loss_and_gradients(
         "logits": rows_size(CHUNK_ROWS, max(width, features)),
         "slopes": rows_size(CHUNK_ROWS, width),
         "slope_panels": panels_size(isa, CHUNK_ROWS, width),
-        "matrix_sums": rows_size(features + 1, width),
+        "matrix_sums": rows_size(features + 2, width),
     }
     traced = trace(loss, jnp.float32, jnp.bool_)
     results = {"d_hidden": (steps, batch, wanted)}
-    sums = {"d_weights": (wanted + gradients, len(bias)), "total": (isa.lanes,)}
+    sums = {"d_weights": (wanted + 2, len(bias))}
     emit, work = functools.partial(_emit, traced), steps * batch * matrix.size
     launch = Launch(isa, emit, describe(traced), sizes, results, sums, scratch, batch, work)
     operands = {"hidden": hidden, "matrix": matrix, "bias": bias, "targets": targets}
-    *gradient, total = launch(**operands, lengths=lengths).values()
-    return total.sum(), gradient
+    d_hidden, rows = launch(**operands, lengths=lengths).values()
+    return rows[-1].sum(), (d_hidden, rows[:-2], rows[-2])
 
 
 def _emit(loss: ClosedJaxpr, code: Code, job: Job) -> None:
@@ -83,8 +83,7 @@ def _emit(loss: ClosedJaxpr, code: Code, job: Job) -> None:
         stage(code, own, staged.below(0, w * padded_keys), job.features, job.keys)
     pack(code, staged, matrix, width)
     pack_transposed(code, staged, transposed, job.d_width)
-    clear(code, sums.start, sums.stride * (job.features + 1))  # the last row is the bias's
-    job.total.store(code.zeros)
+    clear(code, sums.start, sums.stride * (job.features + 2))  # then the bias's, and the loss
     hidden, slopes = staged_rows(job.staged_hidden, job.features), staged_rows(job.slopes, width)
     logits, targets = float_rows(job.logits, width), Rows(job.targets, job.keys)
 
@@ -96,23 +95,19 @@ def _emit(loss: ClosedJaxpr, code: Code, job: Job) -> None:
             own = Rows(job.hidden, job.features).below(row.place)
             stage(code, own, hidden.below(row.index), 1, job.features)
         multiply(hidden, matrix, logits, chunk.count, width)
-        chunk_total = code.variable(code.zeros)
-        with chunk.rows() as row:
-            row_total = code.variable(code.zeros)  # short sums round less than one long one
-            with code.loop(job.window) as w, code.vectors(job.keys) as (key, lanes):
-                column, time = w * padded_keys + key, (row.time + 1) * job.every - 1 + w
-                logit = logits.at(row.index, column).load() + (
-                    job.bias + (w * job.keys + key)
-                ).load(lanes)
-                target = targets.at(time * job.batch + row.sequence, key).load(lanes).differs(0.0)
-                value, slope = (
-                    lanes.inside.choose(x, 0.0) for x in on_vectors(code, loss, [logit, target])
+        with chunk.rows() as row, code.loop(job.window) as w:
+            time = (row.time + 1) * job.every - 1 + w
+            truth = targets.at(time * job.batch + row.sequence)
+            for key, lanes in code.wide_vectors(job.keys, code.isa.registers // 8):
+                column, bias = w * padded_keys + key, (job.bias + (w * job.keys + key)).load(lanes)
+                cells = (
+                    logits.at(row.index, column).load() + bias,
+                    (truth + key).load(lanes).differs(0.0),
                 )
-                row_total.set(row_total.get() + value)
+                value, slope = (zero_outside(lanes, x) for x in on_vectors(code, loss, cells))
                 slopes.at(row.index, column).store(slope)
                 sums.at(job.features, column).add(slope)
-            chunk_total.set(chunk_total.get() + row_total.get())
-        job.total.add(chunk_total.get())
+                sums.at(job.features + 1, column).add(value)
 
         with code.when(job.d_width):
             left, right = (Panels(p, chunk.count) for p in (job.hidden_panels, job.slope_panels))
@@ -125,6 +120,12 @@ def _emit(loss: ClosedJaxpr, code: Code, job: Job) -> None:
                 own = Rows(job.d_hidden, job.features).below(row.place)
                 unstage(code, d_hidden.below(row.index), own, 1, job.features)
 
-    with code.when(job.d_width), code.loop(job.window) as w:
+    with code.loop(job.window) as w:
         own = Rows(job.d_weights + w * job.keys, outputs)
-        unstage(code, sums.below(0, w * padded_keys), own, job.features + 1, job.keys)
+        unstage(
+            code,
+            sums.below(job.features - job.d_width, w * padded_keys),
+            own,
+            job.d_width + 2,
+            job.keys,
+        )

@@ -92,8 +92,8 @@ def _tanh_quotient(terms: int) -> tuple[np.ndarray, np.ndarray, float]:
 def _tanh(x: Vector) -> Vector:
     """It is within 4e-7, or within 1e-4 beside bfloat16 products, whose own error is far larger."""
     above, below, reach = _tanh_quotient(7 if x.code.isa.bfloat16_dot else 13)
-    x = _clipped(x, -reach, reach)
-    return _clipped(x * _polynomial(above, x * x) / _polynomial(below, x * x), -1.0, 1.0)
+    square = _minimum(x * x, x.like(reach**2))
+    return _clipped(x * _polynomial(above, square) / _polynomial(below, square), -1.0, 1.0)
 
 
 def _exp(x: Vector) -> Vector:
