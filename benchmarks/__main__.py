@@ -20,6 +20,7 @@ flags.DEFINE_string("plot", None, "An .svg or .png file to draw the run in.", fl
 flags.DEFINE_bool(
     "tuned_allocator", True, "Raise glibc's thresholds, for us and our peers.", flag_values=FLAGS
 )
+flags.DEFINE_integer("workers", 1, "How many rows to compile at once.", 1, flag_values=FLAGS)
 
 
 def main(options: flags.FlagValues) -> None:
@@ -30,7 +31,7 @@ def main(options: flags.FlagValues) -> None:
     if importlib.util.find_spec("torch") is None:
         raise UserError("the benchmarks need PyTorch; run pip install -e '.[benchmarks]'")
     rows = {}
-    for name, row in registry.measure(options.only, options.tuned_allocator):
+    for name, row in registry.measure(options.only, options.tuned_allocator, options.workers):
         beside = f", {row.speedup:.2f}× {row.fastest_peer}" if row.speedup else ""
         print(f"{name}: {row.ours_ms:.4g} ms{beside}", file=sys.stderr, flush=True)
         rows[name] = row

@@ -15,11 +15,12 @@ import miditoolkit
 import numpy as np
 
 from benchmarks.table import as_table
-from benchmarks.timing import Row
+from benchmarks.timing import Row, alone
 from data_pipeline import read_midi
 from data_pipeline.listing import midi_names
 
 
+@alone()
 def time_reading(folder: Path | None = None, most_files: int = 100, repeats: int = 3) -> Row:
     """Milliseconds a file, over an even sample of `folder` or else over generated files."""
     if folder is not None:

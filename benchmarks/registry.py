@@ -1,6 +1,6 @@
-"""Which rows there are, and the process that each group of them runs in.
+"""Which rows there are, and the process that each runs in.
 
-To add rows, give a module `ROWS: dict[str, Callable[[], Row]]`, and list it in `GROUPS`. A group
+To add rows, give a module `ROWS: dict[str, Callable[[], Row]]`, and list it in `GROUPS`. A row
 gets a process of its own, since JAX and the allocator read their settings once, at the start.
 """
 
@@ -10,10 +10,12 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.timing import Row
+from benchmarks.timing import LOCK_VARIABLE, Row
 from data_pipeline.errors import UserError, nearest
 
 
@@ -51,30 +53,32 @@ _TUNED_ALLOCATOR = {
 _SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # leaves memory for PyTorch
 
 
-def measure(only: Sequence[str] = (), tuned_allocator: bool = True) -> Iterator[tuple[str, Row]]:
-    """Yields the rows named in `only`, or all rows, each as soon as it has been measured."""
-    known = [name for group in GROUPS for name in group.rows]
+def measure(
+    only: Sequence[str] = (), tuned_allocator: bool = True, workers: int = 1
+) -> Iterator[tuple[str, Row]]:
+    """Yields the rows named in `only`, or all rows, in order, each as soon as it is measured.
+
+    Several `workers` set their rows up side by side, but each is timed while the others wait.
+    """
+    known = {name: group for group in GROUPS for name in group.rows}
     for name in only:
         if name not in known:
             raise UserError(f'there is no benchmark "{name}"; {nearest(name, known)}')
-    for group in GROUPS:
-        names = [name for name in group.rows if name in (only or known)]
-        yield from _in_child(group, names, _TUNED_ALLOCATOR if tuned_allocator else {})
+    names = [name for name in known if name in (only or known)]
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(workers) as threads:
+        allocator = _TUNED_ALLOCATOR if tuned_allocator else {}
+        variables = {**os.environ, **_SHARED_GPU, **allocator, LOCK_VARIABLE: lock.name}
+        rows = threads.map(lambda name: _in_child(known[name], name, variables), names)
+        yield from zip(names, rows, strict=True)
 
 
-def _in_child(
-    group: Group, names: Sequence[str], allocator: Mapping[str, str]
-) -> Iterator[tuple[str, Row]]:
-    if not names:
-        return
-    with subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.worker", group.module, *names],
+def _in_child(group: Group, name: str, variables: Mapping[str, str]) -> Row:
+    child = subprocess.run(
+        [sys.executable, "-m", "benchmarks.worker", group.module, name],
         cwd=Path(__file__).parent.parent,
-        env={**os.environ, **_SHARED_GPU, **group.environment, **allocator},
+        env={**variables, **group.environment},
         stdout=subprocess.PIPE,
-        text=True,
-    ) as child:
-        for name, line in zip(names, child.stdout or (), strict=False):
-            yield name, Row(**json.loads(line))
+    )
     if child.returncode:
-        raise UserError(f"{group.module} failed with status {child.returncode}; see above")
+        raise UserError(f"{name} failed with status {child.returncode}; see above")
+    return Row(**json.loads(child.stdout))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks import torch_trainer
-from benchmarks.timing import Row, device_name, torch_peers
+from benchmarks.timing import Row, alone, device_name, torch_peers
 from nmp_jax.config import load_config
 from nmp_jax.config.data import load_data
 from nmp_jax.config.loading import flatten, to_yaml
@@ -24,6 +24,7 @@ RATES = {"train.learning_rate": {"low": 3e-4, "high": 1e-2, "log": True}}
 STREAMS = 8
 
 
+@alone()
 def end_to_end() -> Row:
     """The peer is timed on a few trials and scaled, and its own start-up is not counted."""
     on_gpu = jax.default_backend() == "gpu"
@@ -54,6 +55,7 @@ def end_to_end() -> Row:
     return _row(f"{trials} thesis LSTMs × {steps:,} steps on {Path(source).name}", ours, peers)
 
 
+@alone()
 def quickstart() -> Row:
     """Its best is set beside its own base config, trained as long."""
     sweep = load_sweep("sweep_quickstart")
@@ -72,6 +74,7 @@ def quickstart() -> Row:
     )
 
 
+@alone()
 def bookkeeping() -> Row:
     """Trials of next to no training, so that their time is the sweep's own work."""
     tiny = {"model.name": "feedforward", "model.units": 1, "data.window": 1, "data.run_length": 1}

@@ -1,10 +1,15 @@
 """Times several ways of doing one piece of work, fairly."""
 
+import contextlib
 import dataclasses
+import fcntl
+import functools
+import itertools
 import math
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +18,7 @@ from nmp_jax.scan.target import real_target
 
 OURS = "ours"
 OUR_XLA_SCAN = "our XLA path"  # timed beside the kernel, but not a peer
+LOCK_VARIABLE = "NMP_JAX_BENCHMARK_LOCK"  # names the file by which the workers take turns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,11 +121,32 @@ def milliseconds(
     for contender in contenders.values():
         _seconds_a_call(contender, 1)  # compiles
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
+    with alone():
+        for _, (name, contender) in itertools.product(range(rounds), contenders.items()):
             calls = math.ceil(round_seconds / _seconds_a_call(contender, 1))
             samples[name].append(_seconds_a_call(contender, calls))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def share_machine() -> None:
+    """Waits until no worker is being timed, and keeps any from being timed until `alone`."""
+    fcntl.flock(_lock(), fcntl.LOCK_SH)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Waits until no other worker is busy, and keeps them waiting."""
+    fcntl.flock(_lock(), fcntl.LOCK_UN)
+    fcntl.flock(_lock(), fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(_lock(), fcntl.LOCK_UN)
+
+
+@functools.cache
+def _lock() -> int:
+    return os.open(os.environ.get(LOCK_VARIABLE, __file__), os.O_RDONLY)
 
 
 def _seconds_a_call(contender: Contender, calls: int) -> float:

@@ -1,4 +1,4 @@
-"""The process that `registry` starts for a group: prints each named row as one line of JSON."""
+"""The process that `registry` starts for a row. It prints the row as JSON."""
 
 import contextlib
 import dataclasses
@@ -6,13 +6,14 @@ import json
 import sys
 
 from benchmarks.registry import Group
+from benchmarks.timing import share_machine
 
 
-def main(module: str, *names: str) -> None:
-    for name in names:
-        with contextlib.redirect_stdout(sys.stderr):
-            row = Group(module).rows[name]()
-        print(json.dumps(dataclasses.asdict(row)), flush=True)
+def main(module: str, name: str) -> None:
+    share_machine()
+    with contextlib.redirect_stdout(sys.stderr):
+        row = Group(module).rows[name]()
+    print(json.dumps(dataclasses.asdict(row)))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@
 #
 #   launch/gpu_check.sh [FOLDER]    # the results go in FOLDER; the default is runs/gpu_check
 #
-# It is planned to take under eight minutes on an H100 with 16 cores. That has not been measured.
+# The most important figures come first, and each part is written as soon as it ends.
+# The sweep reads $NMP_JAX_BENCHMARK_DATA, or else the chorales, which need music21.
 set -euo pipefail
 
 root="$(cd "$(dirname "$0")/.." && pwd)"
@@ -26,9 +27,22 @@ except UserError as error:
 PYTHON
 
 mkdir -p "$results"
-status=0 # a failed test does not cost the benchmarks their run
-python3 -m pytest -n 8 -m "kernel or gpu" | tee "$results/tests.txt" || status=1
-python3 -m benchmarks --plot="$results/benchmarks.svg" | tee "$results/benchmarks.md" || status=1
-if grep -qs '^SLOWER' "$results/benchmarks.md"; then status=1; fi
+export PYTHONUNBUFFERED=1
+cores=$(nproc)
+status=0 # a failed part does not cost the others their run
+
+benchmark() {
+  python3 -m benchmarks --workers="$cores" --only="$2" | tee "$results/$1.md" || status=1
+  if grep -qs '^SLOWER' "$results/$1.md"; then status=1; fi
+  echo "$1: done after $SECONDS s"
+}
+
+benchmark steps thesis_step,thesis_sweep_step,stylenet_step,touch_step,echo_step,thesis_layer,stylenet_layer
+python3 -m pytest --quiet -n $((cores * 3 / 4 + 1)) -m "kernel or gpu" tests/scan tests/training/test_accelerators.py |
+  tee "$results/tests.txt" || status=1
+benchmark layers "$(python3 -c '
+from benchmarks.layers import ROWS
+print(*ROWS.keys() - {"thesis_layer", "stylenet_layer"}, sep=",")')"
+benchmark sweep sweep_end_to_end
 echo "Finished in $SECONDS s, with status $status. The results are in $results."
 exit "$status"

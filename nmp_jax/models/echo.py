@@ -45,7 +45,7 @@ class Echo(GapModel):
 
     @property
     def step_cost(self) -> int:
-        return 48
+        return 96
 
     def setup(self) -> None:
         spans = CLOCK_SPANS if self.planes == 2 else GRID_SPANS

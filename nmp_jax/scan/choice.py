@@ -73,7 +73,7 @@ def takes_kernel(
     precision: str,
     target: Target,
 ) -> bool:
-    """Says whether a layer beside the scan runs as a kernel. `error` is that kernel's self-check."""
+    """Says whether a layer beside the scan runs as a kernel. `error` is its self-check."""
     if implementation not in ("auto", "kernel") or platform_obstacle(target, precision):
         return False
     check = functools.partial(fault, subject, precision, lambda: error(target, precision))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 from nmp_jax.tasks import Dataset, Tree
 
 AXIS = "devices"
-CPU_BLOCK_STEPS = 3200  # a block's activations then stay in the processor's cache
+CPU_BLOCK_STEPS = 6400  # a block's activations then stay in the processor's cache
 CPU_DEVICE_STEPS = 1024  # with less work, a core spends more on the exchange than it saves
 
 

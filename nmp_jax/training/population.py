@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,17 +45,25 @@ class Population:
             lambda leaf: np.zeros((self.slots, *leaf.shape), leaf.dtype), self.shapes
         )
 
-    def bytes_needed(self) -> int:
-        """On each device, by the compiler's account of the larger program."""
-        layout, (_, training, validation) = self.layout, self.problem
+    def compile(self) -> list[Any]:
+        """Compiles the programs side by side. Their first calls then find them in JAX's cache."""
+        layout, (task, training, validation) = self.layout, self.problem
         data = layout.replicate((training.arrays, validation.arrays))
         trials, data = layout.as_if_placed((layout.spread(self.blank()), data))
-        chosen = self._chosen([True] * self.slots)
-        programs = (
-            self._advance.lower(trials, chosen, (data[0], layout.replicate(np.int32(1)))),
-            self._validate.lower(trials, chosen, data[1]),
+        chosen = None if layout.share_batch else self._chosen([True] * self.slots)
+        number = layout.replicate(np.int32(1))
+        calls = (
+            (self._start, number, layout.replicate(Hyper.of(task.config))),
+            (self._advance, chosen, (data[0], number)),
+            (self._validate, chosen, data[1]),
         )
-        accounts = [program.compile().memory_analysis() for program in programs]
+        with ThreadPoolExecutor() as threads:
+            begun = [threads.submit(call.lower(trials, *rest).compile) for call, *rest in calls]
+        return [each.result() for each in begun]
+
+    def bytes_needed(self) -> int:
+        """Returns the memory on each device, by the compiler's account of the largest program."""
+        accounts = [program.memory_analysis() for program in self.compile()]
         return max(
             use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
             for use in accounts

@@ -123,4 +123,5 @@ def _add(left: Tree, right: Tree) -> Tree:
 
 
 def _finite(tree: Tree) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    """A sum is finite only if its terms are, and takes far less code than testing each."""
+    return jnp.isfinite(sum(leaf.sum(dtype=jnp.float32) for leaf in jax.tree.leaves(tree)))

@@ -4,8 +4,9 @@ import jax
 import pytest
 
 from nmp_jax.scan import HOPPER, INTERPRETER, TPU, backends, pretend
+from nmp_jax.scan.cpu.instruction_sets import INSTRUCTION_SETS, runnable_here
 from nmp_jax.scan.target import real_target
-from tests.scan.support import needs_kernel
+from tests.scan.support import needs_kernel, on_cpu
 
 
 class Way(NamedTuple):
@@ -72,8 +73,24 @@ def xla_mixed(monkeypatch):
         yield Way({"implementation": "xla"}, 1e-2)
 
 
+@pytest.fixture
+def cpu_float32():
+    with on_cpu(runnable_here()[0]):
+        yield Way({"implementation": "kernel", "precision": "float32"}, 1e-5)
+
+
+@pytest.fixture
+def cpu_mixed():
+    if not INSTRUCTION_SETS[runnable_here()[0]].bfloat16_dot:
+        pytest.skip("this CPU does not multiply in bfloat16")
+    with on_cpu(runnable_here()[0]):
+        yield Way({"implementation": "kernel"}, 1e-2)
+
+
 @pytest.fixture(
     params=[
+        "cpu_float32",
+        "cpu_mixed",
         "xla_float32",
         "xla_mixed",
         pytest.param("kernel", marks=[pytest.mark.kernel, needs_kernel]),

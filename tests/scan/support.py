@@ -1,5 +1,6 @@
 """Random layers, and how results are compared."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nmp_jax.scan import JAX_HAS_KERNEL, Weights, scan
+from nmp_jax.scan import JAX_HAS_KERNEL, Target, Weights, pretend, scan
 
 needs_kernel = pytest.mark.skipif(not JAX_HAS_KERNEL, reason="the kernel needs JAX 0.11.2")
+
+
+@contextlib.contextmanager
+def on_cpu(instruction_set):
+    """Runs the CPU kernels with that instruction set, and without their self-checks."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("the default device is not a CPU")
+    with pretend(Target("cpu", "a CPU under test", instruction_set=instruction_set)):
+        yield
 
 
 class Case(NamedTuple):

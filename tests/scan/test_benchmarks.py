@@ -15,17 +15,22 @@ from tests.scan.support import assert_close, random_case
 ROWS = {
     "good": Row("some work", "a GPU", 1.0, {"slow": 9.0, "fast": 2.0}, xla_scan_ms=3.0),
     "bad": Row("more work", "a GPU", 4.0, {"fast": 2.0}, xla_scan_ms=3.0),
+    "peerless": Row("work with no peer", "a GPU", 5.0, {}),
 }
 
 GROUP = """
-import os
-from benchmarks.timing import Row
+import os, time
+from benchmarks.timing import Row, alone
 
 def row():
     print("noise")
     return Row(os.environ["WORK"], "cpu", 1.0, {os.environ.get("MALLOC_ARENA_MAX", "unset"): 2.0})
 
-ROWS = {"one": row, "two": row, "broken": lambda: 1 / 0}
+def interval():
+    with alone():
+        return Row("", "cpu", time.time(), {}, time.sleep(0.5) or time.time())
+
+ROWS = {"early": interval, "late": interval, "two": row, "broken": lambda: 1 / 0}
 """
 
 
@@ -35,18 +40,24 @@ def group(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
     environment = {"WORK": "given", "PYTHONPATH": str(tmp_path)}
-    monkeypatch.setattr(registry, "GROUPS", [registry.Group("made_up_rows", environment, ("two",))])
+    monkeypatch.setattr(registry, "GROUPS", [registry.Group("made_up_rows", environment)])
 
 
-def test_rows_run_in_their_groups_environment_and_again_when_tuned(group):
-    assert dict(registry.measure(["two"])) == {
-        "two": Row("given", "cpu", 1.0, {"unset": 2.0}),
-        "two_tuned_allocator": Row("given", "cpu", 1.0, {"1": 2.0}),
+def test_rows_run_in_their_groups_environment_with_the_allocator_tuned_unless_declined(group):
+    assert dict(registry.measure(["two"])) == {"two": Row("given", "cpu", 1.0, {"1": 2.0})}
+    assert dict(registry.measure(["two"], False)) == {
+        "two": Row("given", "cpu", 1.0, {"unset": 2.0})
     }
 
 
+def test_workers_are_timed_one_at_a_time(group):
+    rows = dict(registry.measure(["early", "late"], workers=2)).values()
+    (_, first_end), (second_start, _) = sorted((row.ours_ms, row.xla_scan_ms) for row in rows)
+    assert first_end <= second_start
+
+
 def test_a_failed_or_unknown_row_is_an_error(group):
-    with pytest.raises(UserError, match="made_up_rows failed"):
+    with pytest.raises(UserError, match="broken failed"):
         list(registry.measure(["broken"]))
     with pytest.raises(UserError, match='did you mean "two"'):
         list(registry.measure(["twoo"]))
@@ -68,10 +79,11 @@ def test_each_contender_is_charged_for_its_own_work(monkeypatch):
 def test_json_has_the_fastest_peer_and_the_table_has_all():
     expected = {"name": "good", "device": "a GPU", "ours_ms": 1, "peer": "fast", "peer_ms": 2}
     assert json.loads(table.as_json(ROWS))[0] == expected
+    assert json.loads(table.as_json(ROWS))[2]["peer"] is None
     text = table.as_table(ROWS)
-    assert "fast 2.00; slow 9.00; our XLA scan 3.00" in text
+    assert "fast 2.00; slow 9.00; our XLA path 3.00" in text
     assert [line for line in text.splitlines() if "SLOWER" in line] == [
-        "SLOWER: in bad, the kernel loses to our XLA scan."
+        "SLOWER: in bad, the kernel loses to our XLA path."
     ]
 
 
@@ -80,6 +92,7 @@ def test_the_plot_shows_each_speedup(tmp_path):
     drawn = (tmp_path / "speed.svg").read_text()
     assert "2.00× fast" in drawn
     assert "0.50× fast" in drawn
+    assert "peerless" not in drawn
 
 
 def test_the_lax_scan_peer_does_the_same_work_as_we_do():

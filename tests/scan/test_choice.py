@@ -17,13 +17,16 @@ from nmp_jax.scan import (
     Cell,
     Recurrent,
     Target,
+    backends,
     choice,
     choose,
     pretend,
+    scan,
     self_check,
     target,
 )
-from tests.scan.support import needs_kernel
+from nmp_jax.scan.cpu import vector_math
+from tests.scan.support import assert_close, needs_kernel, random_case
 
 SIX_GATES = Cell(lambda state, x, h: (jnp.tanh(sum(x) + sum(h)),), gates=6)
 NORMALISED = Cell(lambda state, x, h: (jax.nn.standardize(x[0] + h[0]),), gates=1)
@@ -32,10 +35,10 @@ NORMALISED = Cell(lambda state, x, h: (jax.nn.standardize(x[0] + h[0]),), gates=
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
     """Forgets the choices that were made, and takes JAX to be new enough."""
-    monkeypatch.setattr(choice, "JAX_HAS_KERNEL", True)
-    choice._choose.cache_clear()
-    yield choice._choose.cache_clear
-    choice._choose.cache_clear()
+    monkeypatch.setattr(backends, "JAX_HAS_KERNEL", True)
+    choice.choose_backend.cache_clear()
+    yield choice.choose_backend.cache_clear
+    choice.choose_backend.cache_clear()
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -47,8 +50,9 @@ def test_hopper_gets_the_kernel_at_every_width_to_192(name):
 @pytest.mark.parametrize(
     ("device", "cell", "units", "precision", "reason"),
     [
-        (Target("cpu", "cpu"), LSTM, 128, "mixed", "needs a Hopper GPU, and the device is cpu"),
-        (TPU, LSTM, 128, "mixed", "needs a Hopper GPU"),
+        (Target("cpu", "cpu"), LSTM, 128, "mixed", "needs SSE4.2 or NEON"),
+        (Target("cpu", "cpu", instruction_set="avx2"), NORMALISED, 128, "mixed", "reduce_sum"),
+        (TPU, LSTM, 128, "mixed", "no kernel for a TPU"),
         (Target("gpu", "A100", "8.0"), LSTM, 128, "mixed", "the device is A100"),
         (Target("gpu", "B200", "10.0"), LSTM, 128, "mixed", "the device is B200"),
         (HOPPER, LSTM, 193, "mixed", "up to 192 units"),
@@ -69,7 +73,7 @@ def test_what_the_kernel_cannot_do_goes_to_xla_unless_it_was_named(
 
 
 def test_older_jax_takes_xla(monkeypatch):
-    monkeypatch.setattr(choice, "JAX_HAS_KERNEL", False)
+    monkeypatch.setattr(backends, "JAX_HAS_KERNEL", False)
     with pretend(HOPPER):
         assert choose(LSTM, 128).name == "xla"
         assert jax.__version__ in choose(LSTM, 128).reason
@@ -102,11 +106,11 @@ def checks(monkeypatch, tmp_path, on_hopper):
     """Lists the self-checks that run. With no GPU, the interpreter is taken for the real device."""
     monkeypatch.setenv("NMP_JAX_CACHE", str(tmp_path))
     if not on_hopper:
-        for module in (target, choice):
+        for module in (target, choice, self_check):
             monkeypatch.setattr(module, "real_target", lambda: INTERPRETER)
-    calls, disagreement = [], self_check._disagreement
+    calls, disagreement = [], self_check._scan_error
     monkeypatch.setattr(
-        self_check, "_disagreement", lambda *args: calls.append(args) or disagreement(*args)
+        self_check, "_scan_error", lambda *args: calls.append(args) or disagreement(*args)
     )
     return calls
 
@@ -124,18 +128,39 @@ def test_the_kernel_is_checked_from_inside_a_trace_and_only_once(checks, new_pro
 
 @pytest.mark.kernel
 @needs_kernel
-def test_a_wrong_kernel_is_an_error(checks, monkeypatch, tmp_path):
+def test_a_wrong_gpu_kernel_is_caught(checks, monkeypatch, tmp_path):
     from nmp_jax.scan.gpu.block import Block
 
     monkeypatch.setattr(Block, "_mma", lambda self, sums, left, right: sums)
-    with pytest.raises(UserError, match="is off the XLA scan"):
-        choose(RNN, 9)  # a width that no other test has compiled
+    with pytest.raises(UserError, match="is off XLA's result"):
+        choose(RNN, 9, "kernel")  # a width that no other test has compiled
     assert not any(tmp_path.iterdir())
 
 
-def test_a_pass_is_remembered_by_cell_width_and_device(checks, monkeypatch):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU")
+@pytest.mark.parametrize(
+    ("operation", "stand_in", "fault"),
+    [("cos", lambda x: x, "is off XLA's result"), ("sqrt", None, "cannot be built")],
+)
+def test_a_cpu_kernel_that_fails_gives_way_unless_it_was_named(
+    operation, stand_in, fault, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setenv("NMP_JAX_CACHE", str(tmp_path))
+    monkeypatch.setitem(vector_math.OPERATIONS, operation, stand_in)
+    cell = Cell(lambda state, x, h: (getattr(jnp, operation)(2 + jnp.tanh(x[0] + h[0])),), gates=1)
+    case = random_case(cell, steps=3, batch=2, units=5)
+    assert_close(scan(cell, *case[:3]), scan(cell, *case[:3], implementation="reference"), 1e-5)
+    (warning,) = (record for record in caplog.records if record.levelname == "WARNING")
+    assert fault in warning.message
+    with pytest.raises(UserError, match=fault):
+        choose(cell, 5, "kernel")
+    assert not (tmp_path / "kernel_checks").exists()
+
+
+def test_a_pass_is_remembered_by_cell_width_and_device(monkeypatch, tmp_path):
     ran = []
-    monkeypatch.setattr(self_check, "_disagreement", lambda *args: ran.append(args) or 0.0)
+    monkeypatch.setenv("NMP_JAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(self_check, "_scan_error", lambda *args: ran.append(args) or 0.0)
     variants = [
         (RNN, 8, HOPPER),
         (RNN, 9, HOPPER),
@@ -143,12 +168,15 @@ def test_a_pass_is_remembered_by_cell_width_and_device(checks, monkeypatch):
         (Cell(lambda state, x, h: (0.5 * jnp.tanh(x[0] + h[0]),), gates=1), 8, HOPPER),
         (Cell(lambda state, x, h: (0.6 * jnp.tanh(x[0] + h[0]),), gates=1), 8, HOPPER),
     ]
-    for variant in variants * 2:
-        self_check.verify_kernel(*variant)
-    assert ran == variants
+    for cell, units, device in variants * 2:
+        monkeypatch.setattr(self_check, "real_target", lambda device=device: device)
+        assert not self_check.scan_fault(
+            backends.BACKENDS[0], choice.setup_of(cell, "mixed"), units
+        )
+    assert [(setup.wiring.cell, units) for _, setup, units in ran] == [v[:2] for v in variants]
 
 
 def test_nan_fails_the_check(checks, monkeypatch):
-    monkeypatch.setattr(self_check, "_disagreement", lambda *args: float("nan"))
+    monkeypatch.setattr(self_check, "_scan_error", lambda *args: float("nan"))
     with pytest.raises(UserError, match="by nan"):
-        choose(RNN, 8)
+        choose(RNN, 8, "kernel")

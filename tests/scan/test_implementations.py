@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nmp_jax.scan import CELLS, GRU, LSTM, RNN, Cell, bidirectional, scan, sigmoid
+from nmp_jax.scan import CELLS, GRU, LSTM, RNN, Cell, Roll, bidirectional, scan, sigmoid
 from nmp_jax.scan.target import current_target
 from tests.scan.support import (
     Case,
@@ -65,6 +65,21 @@ def test_inputs_that_are_already_projected(way):
     assert_close(result["final"], scan(GRU, *identity[:3], **REFERENCE)[1], way.tolerance)
 
 
+def test_a_roll_is_read_in_windows(way):
+    case = random_case(GRU, steps=6, batch=3, units=20, features=4 * 7)
+    roll = random_case(GRU, steps=9, batch=3, units=1, features=7).inputs
+    roll, lengths = np.where(roll > 0.5, roll, 0), np.array([6, 0, 4])
+
+    def by_roll(roll, **options):
+        whole = case._replace(inputs=Roll(roll, window=4))
+        return values_and_gradients(GRU, whole, lengths=lengths, reverse=True, **options)
+
+    result = assert_matches_reference(way, by_roll, roll)
+    windows = np.stack([roll[t : t + 4].swapaxes(0, 1).reshape(3, -1) for t in range(6)])
+    plain = scan(GRU, case.weights, windows, case.state, lengths=lengths, reverse=True, **REFERENCE)
+    assert_close(result["outputs"], plain[0], way.tolerance)
+
+
 def test_inference_in_chunks_equals_one_pass(way):
     case = random_case(LSTM, steps=6, batch=2, units=24)
     layer = functools.partial(scan, LSTM, case.weights)
@@ -75,7 +90,8 @@ def test_inference_in_chunks_equals_one_pass(way):
 
 
 @pytest.mark.parametrize("lengths", [None, np.array([4, 2, 0])])
-def test_gradients_through_both_directions(xla_float32, lengths):
+@pytest.mark.parametrize("name", ["xla_float32", "cpu_float32"])
+def test_gradients_through_both_directions(request, name, lengths):
     ways = [random_case(GRU, steps=4, batch=3, units=6, seed=seed) for seed in range(2)]
     weights, inputs, states, d_outputs, d_finals = zip(*ways, strict=True)
 
@@ -83,7 +99,7 @@ def test_gradients_through_both_directions(xla_float32, lengths):
         layer = functools.partial(bidirectional, GRU, lengths=lengths, **options)
         return jax.vjp(layer, *arguments)[1]((np.concatenate(d_outputs, -1), d_finals))
 
-    assert_matches_reference(xla_float32, gradients, weights, inputs[0], states)
+    assert_matches_reference(request.getfixturevalue(name), gradients, weights, inputs[0], states)
 
 
 def test_both_directions(way):

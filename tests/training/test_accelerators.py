@@ -7,6 +7,7 @@ import pytest
 from nmp_jax import scan
 from nmp_jax.config import load_config
 from nmp_jax.config.data import load_data
+from nmp_jax.scan.target import real_target
 from nmp_jax.tasks import Problem
 from nmp_jax.training import step
 from nmp_jax.training.devices import Layout
@@ -47,10 +48,12 @@ def lowered_step(problem, platform, trials):
 @pytest.mark.parametrize(
     ("preset", "trials"), [("thesis_lstm", 1), ("thesis_gru", 3), ("thesis_rnn", 1)]
 )
-def test_a_hopper_gpu_gets_both_kernels_by_default(preset, trials, chords):
+def test_a_hopper_gpu_gets_the_scans_and_the_output_layers_kernels_by_default(
+    preset, trials, chords
+):
     with scan.pretend(scan.HOPPER):
         text = lowered_step(problem_of(preset, chords), "cuda", trials)
-    assert text.count("custom_call @mosaic_gpu") == (2 if scan.JAX_HAS_KERNEL else 0)
+    assert text.count("custom_call @mosaic_gpu") == (3 if scan.JAX_HAS_KERNEL else 0)
     assert "bf16" in text
 
 
@@ -83,9 +86,12 @@ def test_64_thesis_trials_fit_in_16_gb(tmp_path):
     assert Population(problem, Layout.for_trials(1), 64).bytes_needed() < 16e9
 
 
-def test_mixed_precision_ends_within_seed_noise_of_float32(chords):
+@pytest.mark.parametrize("target", [scan.TPU, real_target()], ids=["xla", "kernel"])
+def test_mixed_precision_ends_within_seed_noise_of_float32(chords, target):
+    if target.platform == "cpu" and not target.instructions("mixed").bfloat16_dot:
+        pytest.skip("this CPU does not multiply in bfloat16")
     config = load_config(None, TINY | {"data.source": str(chords)})
-    with scan.pretend(scan.TPU):  # so that a CPU multiplies in bfloat16 too
+    with scan.pretend(target):
         mixed = valid_losses(config)
     exact = valid_losses(load_config(config, {"scan.precision": "float32"}))
     assert 0 < np.abs(mixed - exact).max() < exact.std()

@@ -305,7 +305,7 @@ class Code:
     def wide_vectors(self, count: Int, ways: int) -> Iterator[tuple[Int, Lanes | None]]:
         """Emits its caller's body twice: on vectors of several registers, and on what is left.
 
-        A long chain of arithmetic waits on itself, unless the chains of several registers interleave.
+        A long chain of arithmetic waits on itself, unless several such chains interleave.
         """
         isa, lanes = self.isa, ways * self.isa.lanes
         whole = count // lanes * lanes

@@ -16,7 +16,7 @@ from nmp_jax.scan.inputs import Roll, flat_windows
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import Wiring
 
-# Rows in a chunk. Larger ones visit the weights' gradients less often, and smaller ones stay cached.
+# Rows in a chunk. Large ones visit the weights' gradients less often, and small ones stay cached.
 FORWARD_ROWS, BACKWARD_ROWS = (
     {loops.DENSE: 64, loops.SPARSE: 32},
     {loops.DENSE: 128, loops.SPARSE: 384},

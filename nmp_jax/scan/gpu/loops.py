@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from nmp_jax.scan.cells import State
-from nmp_jax.scan.hoisted import hoisted_scan
 from nmp_jax.scan.gpu.block import Block, Ref, launch, load, store, tile
 from nmp_jax.scan.gpu.operations import lowerable
 from nmp_jax.scan.gpu.plan import SEQUENCES, backward_plan, forward_plan
+from nmp_jax.scan.hoisted import hoisted_scan
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import Wiring
 from nmp_jax.scan.xla import masked
