@@ -93,7 +93,7 @@ def test_each_operation_agrees_with_xla_over_all_of_float32(cpu_float32):
     weights = Weights(None, np.zeros((1, 1)), np.zeros(1))
     _, (_, *states) = scan(cell, weights, x[None, :, None], **cpu_float32.options)
     for (name, function), state in zip(FUNCTIONS.items(), states, strict=True):
-        exact = np.asarray(function(x))
+        exact = np.asarray(function(jnp.asarray(x)))
         np.testing.assert_allclose(state[:, 0], exact, rtol=2e-6, atol=1e-35, err_msg=name)
     traces = [trace(function, jnp.float32) for function in FUNCTIONS.values()]
     untried = {
