@@ -17,7 +17,7 @@ from data_pipeline.files import atomic_write, cache_folder
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2  # raise it whenever the same file and settings would give other arrays
+VERSION = 3  # raise it whenever the same file and settings would give other arrays
 
 
 class Record(NamedTuple):

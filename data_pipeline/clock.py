@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from data_pipeline.dynamics.performance import PEDAL_DOWN, SUSTAIN, controller
+from data_pipeline.channels import PEDAL_DOWN, SUSTAIN
 from data_pipeline.errors import UserError
 from data_pipeline.events import Events
 from data_pipeline.notes import Notes
 from data_pipeline.rolls import KEYBOARDS, check_length, fill_spans
+from data_pipeline.routing import Routing
 from data_pipeline.timing import beats_and_seconds
 
 KEYS = KEYBOARDS[88]
@@ -57,17 +58,32 @@ class Playing:
     start: Float[np.ndarray, "N"]
     end: Float[np.ndarray, "N"]  # when the key comes up
     pedal: Float[np.ndarray, "P 2"]  # when it goes down and up, in order
+    # When each note stops sounding, where instruments have pedals of their own.
+    sounding_end: Float[np.ndarray, "N"] | None = None
 
     @classmethod
-    def of(cls, events: Events, notes: Notes, channel: int | None = None) -> "Playing":
-        """Of one channel, or of all as if they were one instrument."""
-        own = np.full(len(notes), True) if channel is None else notes.channel == channel
-        ticks, values = controller(events, SUSTAIN, channel)
-        ticks = np.append(ticks, events.track_end.max(initial=0))
-        turns = np.diff(values >= PEDAL_DOWN, append=False)
-        _, pedal = beats_and_seconds(events, ticks[turns].reshape(-1, 2))
-        pitch = notes.pitch[own].astype(np.int16)
-        return cls(pitch, notes.start_seconds[own], notes.end_seconds[own], pedal)
+    def of(cls, events: Events, notes: Notes) -> "Playing":
+        """Merges the instruments. `pedal` is that of the one whose pedal prolongs most notes."""
+        each, sounding_end = cls.by_instrument(events, notes), notes.end_seconds.copy()
+        pedal, most = np.empty((0, 2)), -1
+        for instrument, own in notes.by_instrument():
+            sounding_end[own] = each[instrument].sustained().end
+            if (prolonged := np.count_nonzero(sounding_end[own] > notes.end_seconds[own])) > most:
+                pedal, most = each[instrument].pedal, int(prolonged)
+        pitch = notes.pitch.astype(np.int16)
+        return cls(pitch, notes.start_seconds, notes.end_seconds, pedal, sounding_end)
+
+    @classmethod
+    def by_instrument(cls, events: Events, notes: Notes) -> dict[int, "Playing"]:
+        routing, each = Routing(events), {}
+        for instrument, own in notes.by_instrument():
+            ticks, values = routing.pedal(SUSTAIN, instrument)
+            ticks = np.append(ticks, events.track_end.max(initial=0))
+            turns = np.diff(values >= PEDAL_DOWN, append=False)
+            _, pedal = beats_and_seconds(events, ticks[turns].reshape(-1, 2))
+            times = notes.start_seconds[own], notes.end_seconds[own]
+            each[instrument] = cls(notes.pitch[own].astype(np.int16), *times, pedal)
+        return each
 
     def damped(self, seconds: Float[np.ndarray, "*N"]) -> Float[np.ndarray, "*N"]:
         """When a note whose key comes up at that time stops sounding."""
@@ -76,7 +92,8 @@ class Playing:
 
     def sustained(self) -> "Playing":
         """With each note lasting for as long as the pedal lets it."""
-        return dataclasses.replace(self, end=self.damped(self.end))
+        end = self.damped(self.end) if self.sounding_end is None else self.sounding_end
+        return dataclasses.replace(self, end=end)
 
 
 def to_clock_roll(playing: Playing, settings: ClockSettings) -> Bool[np.ndarray, "T 176"]:

@@ -47,10 +47,22 @@ class Events:
 
     def content(self, index: int) -> bytes:
         """One event as it would be written, with its status byte."""
-        status, offset = int(self.status[index]), int(self.offset[index])
+        columns = self.status, self.offset, self.data1, self.data2
+        return self._content(*(int(column[index]) for column in columns))
+
+    def messages(self, index: Int[np.ndarray, "M"]) -> list[bytes]:
+        """Some events as they are sent, which for a system exclusive is without its length."""
+        columns = (
+            each[index].tolist() for each in (self.status, self.offset, self.data1, self.data2)
+        )
+        return [
+            each[:1] + each[_read_number(each, 1)[1] :] if each[0] == SYSEX else each
+            for each in map(self._content, *columns)
+        ]
+
+    def _content(self, status: int, offset: int, data1: int, data2: int) -> bytes:
         if status < SYSEX:
-            whole = bytes([status, self.data1[index], self.data2[index]])
-            return whole[: 1 + _CHANNEL_DATA_BYTES[status]]
+            return bytes([status, data1, data2])[: 1 + _CHANNEL_DATA_BYTES[status]]
         return bytes([status]) + self.data[offset : _skip_system_event(self.data, status, offset)]
 
     def metas(self, kind: int, size: int) -> tuple[Int[np.ndarray, "M"], Int[np.ndarray, "M size"]]:
@@ -83,6 +95,18 @@ def read_bytes(path: str | Path) -> bytes:
             return file.readall()
     except OSError as error:
         raise MidiError(f"cannot be read: {error.strerror}") from None
+
+
+def starts_as_midi(path: Path) -> bool:
+    """Whether a file of any name begins with MIDI's header, bare or in a RIFF wrapper."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            start = file.read(_HEADER_BYTES)
+    except OSError:
+        return False
+    return start[:4] == b"MThd" or start[:4] + start[8:12] == b"RIFFRMID"
 
 
 def parse_events(data: bytes) -> Events:

@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 from jaxtyping import Bool
 
+from data_pipeline.channels import SOFT, SUSTAIN
 from data_pipeline.dynamics.performance import Performance, time_signatures
-from data_pipeline.events import PROGRAM_CHANGE, Events
-from data_pipeline.notes import Notes
+from data_pipeline.events import Events
+from data_pipeline.notes import Notes, to_notes
+from data_pipeline.routing import Routing, Timeline
 
 PIANO_PROGRAMS = 8  # General MIDI's first eight
 MOST_PIANO_PARTS = 2
@@ -37,12 +39,23 @@ class Filters:
 
 
 def is_piano(events: Events, notes: Notes) -> Bool[np.ndarray, "N"]:
-    """By the program that each note's channel has at its onset. Until one is set, that is 0."""
-    programs = np.zeros(len(notes), int)
-    for channel in np.unique(notes.channel):
-        (changes,) = (events.status == PROGRAM_CHANGE | channel).nonzero()
-        changes = changes[events.tick[changes].argsort(kind="stable")]
-        own = notes.channel == channel
-        before = events.tick[changes].searchsorted(notes.start_ticks[own], "right")
-        programs[own] = np.append(0, events.data1[changes])[before]
+    """By the program that each note's instrument has at its onset. Until one is set, that is 0."""
+    routing, programs = Routing(events), np.zeros(len(notes), int)
+    for instrument, own in notes.by_instrument():
+        ticks, after = routing.program(instrument)
+        programs[own] = after[ticks.searchsorted(notes.start_ticks[own], "right")]
     return programs < PIANO_PROGRAMS
+
+
+def piano_pedals(events: Events) -> dict[int, Timeline]:
+    """Returns the sustain and the soft pedal of the piano that uses each most.
+
+    In a file with no piano, any instrument's count. The file must have a note.
+    """
+    notes, routing = to_notes(events), Routing(events)
+    piano = is_piano(events, notes)
+    instruments = np.unique(notes.instrument[piano] if piano.any() else notes.instrument).tolist()
+    return {
+        number: max((routing.pedal(number, each) for each in instruments), key=lambda p: p[1].sum())
+        for number in (SUSTAIN, SOFT)
+    }

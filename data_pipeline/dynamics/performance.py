@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
-from data_pipeline.events import CONTROL_CHANGE, Events
+from data_pipeline.channels import PEDAL_DOWN, SOFT, SUSTAIN
+from data_pipeline.events import Events
 from data_pipeline.notes import Notes
+from data_pipeline.routing import Routing
 from data_pipeline.timing import beats_and_seconds
 
 TIME_SIGNATURE = 0x58
-SUSTAIN, SOFT = 64, 67  # controllers
-PEDAL_DOWN = 64
 _FINEST_DENOMINATOR = 6  # as a power of two
 
 
@@ -35,10 +35,11 @@ class Performance:
     @classmethod
     def of(cls, events: Events, notes: Notes) -> "Performance":
         bars, pulses = _metrical_position(events, notes.start_beats)
-        sustain_ticks, sustain = controller(events, SUSTAIN)
-        soft_ticks, soft = controller(events, SOFT)
-        at_start, at_end = sustain_ticks.searchsorted([notes.start_ticks, notes.end_ticks], "right")
-        presses = (np.diff((sustain >= PEDAL_DOWN).astype(int), prepend=0) > 0).cumsum()
+        routing, pedals = Routing(events), np.zeros((4, len(notes)), np.uint8)
+        for instrument, own in notes.by_instrument():
+            pedals[:, own] = _pedals(
+                routing, instrument, notes.start_ticks[own], notes.end_ticks[own]
+            )
         return cls(
             pitch=notes.pitch.astype(np.uint8),
             velocity=notes.velocity.astype(np.uint8),
@@ -48,10 +49,10 @@ class Performance:
             end_beats=notes.end_beats,
             bars=bars.astype(np.float32),
             pulses=pulses.astype(np.float32),
-            sustain_at_start=sustain[at_start],
-            sustain_at_end=sustain[at_end],
-            sustain_caught=presses[at_end] > presses[sustain_ticks.searchsorted(notes.start_ticks)],
-            soft_at_start=soft[soft_ticks.searchsorted(notes.start_ticks, "right")],
+            sustain_at_start=pedals[0],
+            sustain_at_end=pedals[1],
+            sustain_caught=pedals[2].astype(bool),
+            soft_at_start=pedals[3],
         )
 
     def __len__(self) -> int:
@@ -79,11 +80,13 @@ def _metrical_position(
     return units / upper[current], units / np.where(compound, 3, 1)[current]
 
 
-def controller(
-    events: Events, number: int, channel: int | None = None
-) -> tuple[Int[np.ndarray, "C"], UInt8[np.ndarray, "C+1"]]:
-    """When a controller changes on one or any channel, and its value after 0, 1, 2… changes."""
-    status = events.status & 0xF0 if channel is None else events.status - channel
-    (found,) = ((status == CONTROL_CHANGE) & (events.data1 == number)).nonzero()
-    found = found[events.tick[found].argsort(kind="stable")]
-    return events.tick[found], np.append(0, events.data2[found]).astype(np.uint8)
+def _pedals(
+    routing: Routing, instrument: int, start: Int[np.ndarray, "N"], end: Int[np.ndarray, "N"]
+) -> tuple[np.ndarray, ...]:
+    """The last four fields of `Performance`, for one instrument's notes between these ticks."""
+    sustain_ticks, sustain = routing.pedal(SUSTAIN, instrument)
+    soft_ticks, soft = routing.pedal(SOFT, instrument)
+    at_start, at_end = sustain_ticks.searchsorted([start, end], "right")
+    presses = (np.diff((sustain >= PEDAL_DOWN).astype(int), prepend=0) > 0).cumsum()
+    caught = presses[at_end] > presses[sustain_ticks.searchsorted(start)]
+    return sustain[at_start], sustain[at_end], caught, soft[soft_ticks.searchsorted(start, "right")]

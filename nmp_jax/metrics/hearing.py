@@ -17,6 +17,7 @@ FRAME_SECONDS = 0.01
 ONSET_TOLERANCE = 0.05
 CONSONANCE_EVERY = 5  # frames
 _BLOCK = 4096 * CONSONANCE_EVERY  # frames at a time
+_SILENCE = Playing(np.empty(0, int), np.empty(0), np.empty(0), np.empty((0, 2)))
 
 
 class Sound(NamedTuple):
@@ -60,15 +61,39 @@ def hear(truth: Playing, played: Playing, gaps: Gaps) -> Heard:
     return Heard(counts, *sounds)
 
 
+class Whole(NamedTuple):
+    """How a whole performance differs from the true one. These too can be added."""
+
+    notes_missed: float
+    notes_added: float
+    note_seconds_cut: float  # of the notes whose start and end both arrived
+    note_seconds_added: float  # for which a key is down that should be up
+    note_seconds_arrived: float  # the true length of the notes whose start and end both arrived
+
+
+def compare_whole(truth: Playing, played: Playing, gaps: Gaps) -> Whole:
+    """Compares the keys from the first note to the last, in the gaps and outside them."""
+    (matched, ours, true), _ = match_strikes(truth, played, np.array([[0, np.inf]]))
+    stride = 1 + max(each.end.max(initial=0) for each in (truth, played))
+    true_spans, our_spans = (  # the pitches are laid end to end on one line
+        np.stack([each.start, each.end], 1) + stride * each.pitch[:, None].astype(float)
+        for each in (truth, played)
+    )
+    arrived = true_spans[~inside(gaps, truth.start) & ~inside(gaps, truth.end)]
+    length, our_spans = float(np.diff(arrived).sum()), _union(our_spans)
+    cut = length - _overlap(arrived, our_spans)
+    added = float(np.diff(our_spans).sum()) - _overlap(our_spans, _union(true_spans))
+    return Whole(true - matched, ours - matched, cut, added, length)
+
+
 def hear_files(truth: Events, played: Events, gaps: Gaps) -> dict[str, float | None]:
-    """Each channel is compared with itself, and the sums are pooled. Drums are left out."""
-    true, ours = to_notes(truth), to_notes(played)
-    each = [
-        hear(Playing.of(truth, true, channel), Playing.of(played, ours, channel), gaps)
-        for channel in np.unique(true.channel).tolist() or [0]
-    ]
-    total: Heard = jax.tree.map(lambda *parts: sum(parts), *each)
-    return total.scores(float(np.diff(gaps).sum()))
+    """Each instrument is compared with itself, and the sums are pooled. Drums are left out."""
+    true, ours = (Playing.by_instrument(each, to_notes(each)) for each in (truth, played))
+    pairs = [(true.get(each, _SILENCE), ours.get(each, _SILENCE)) for each in true | ours or [0]]
+    sums = [(hear(*pair, gaps), compare_whole(*pair, gaps)) for pair in pairs]
+    heard, whole = jax.tree.map(lambda *parts: sum(parts), *sums)
+    rounded = {name: abs(round(value, 3)) for name, value in whole._asdict().items()}  # no -0.0
+    return heard.scores(float(np.diff(gaps).sum())) | rounded
 
 
 def frame_counts(truth: Playing, played: Playing, gaps: Gaps) -> Counts:
@@ -104,6 +129,19 @@ def frame_times(gaps: Gaps) -> Float[np.ndarray, "F"]:
 def inside(gaps: Gaps, times: Float[np.ndarray, "N"]) -> Bool[np.ndarray, "N"]:
     """A gap includes its start and not its end, to the microsecond."""
     return gaps.ravel().round(6).searchsorted(times.round(6), "right") % 2 == 1
+
+
+def _union(spans: Float[np.ndarray, "N 2"]) -> Float[np.ndarray, "N 2"]:
+    """Covers the same times with spans that are in order and do not overlap."""
+    return np.maximum.accumulate(spans[spans[:, 0].argsort()].ravel()).reshape(-1, 2)
+
+
+def _overlap(spans: Float[np.ndarray, "N 2"], union: Float[np.ndarray, "U 2"]) -> float:
+    """The total length of the parts of `spans` that lie in a result of `_union`."""
+    if not len(union):
+        return 0.0
+    covered = np.append(0, np.diff(union).cumsum()).repeat(2)[1:-1]  # up to each edge
+    return float(np.diff(np.interp(spans, union.ravel(), covered)).sum())
 
 
 def _apart(earlier: float, later: float) -> bool:

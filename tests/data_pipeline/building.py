@@ -25,6 +25,38 @@ def off(pitch, channel=0):
     return bytes([0x80 + channel, pitch, 0])
 
 
+def control(number, value, channel=0):
+    return bytes([0xB0 + channel, number, value])
+
+
+def program(number, channel=0):
+    return bytes([0xC0 + channel, number])
+
+
+def port(number):
+    return b"\xff\x21\x01" + bytes([number])
+
+
+def sysex(text):
+    body = bytes.fromhex(text) + b"\xf7"
+    return b"\xf0" + number(len(body)) + body
+
+
+GM_ON, GM2_ON = sysex("7E 7F 09 01"), sysex("7E 7F 09 03")
+GS_RESET, XG_ON = sysex("41 10 42 12 40 00 7F 00 41"), sysex("43 10 4C 00 00 7E 00")
+
+
+def rhythm_part(block, drum_map):
+    """GS's message. Block 0 is channel 10, and map 0 is for melody."""
+    body = bytes([0x40, 0x10 + block, 0x15, drum_map])
+    return sysex(f"41 10 42 12 {body.hex()} {-sum(body) % 128:02x}")
+
+
+def zone(members, manager=0):
+    """The MPE configuration message."""
+    return [control(101, 0, manager), control(100, 6, manager), control(6, members, manager)]
+
+
 def tempo(microseconds):
     return b"\xff\x51\x03" + microseconds.to_bytes(3, "big")
 
