@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from data_pipeline import Piece
 from data_pipeline.dynamics import Performance
+from data_pipeline.dynamics.filters import piano_pedals
 from data_pipeline.dynamics.habits import performance_of
-from data_pipeline.dynamics.performance import SOFT, SUSTAIN, controller
 from data_pipeline.dynamics.shaping import Shaping, as_written
 from data_pipeline.events import parse_events, read_bytes
 from data_pipeline.timing import beats_and_seconds
@@ -100,10 +100,9 @@ class _Versions:
 
 def _pedals(path: Path) -> audio.Pedals:
     events = parse_events(read_bytes(path))
-    changes = {number: controller(events, number) for number in (SUSTAIN, SOFT)}
     return {
         number: (beats_and_seconds(events, ticks)[1], values[1:])
-        for number, (ticks, values) in changes.items()
+        for number, (ticks, values) in piano_pedals(events).items()
     }
 
 
