@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from data_pipeline.matlab import is_matlab, read_matlab
 from data_pipeline.rolls import RollSettings
 from data_pipeline.sources import list_source
 from data_pipeline.splits import SPLITS, make_split
-from data_pipeline.works import Work
+from data_pipeline.works import Work, label_works
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,9 @@ class Piece:
     playing: Playing | None = dataclasses.field(default=None, repr=False)  # on the clock
     # How many notes have each pitch, and each velocity.
     histograms: UInt32[np.ndarray, "2 128"] | None = dataclasses.field(default=None, repr=False)
+    group: str = ""  # a manifest's name for its work
+    # All that a model may know it by: the files of its group, as read now and at first.
+    versions: tuple[Work, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def roll(self) -> Bool[np.ndarray, "T K"]:
@@ -67,7 +70,9 @@ class Corpus:
     split_given: bool
     skipped: tuple[Skipped, ...]
     fingerprint: str  # of the files' contents, order and labels; not of their place or dates
-    refused: tuple[Skipped, ...] = ()  # readable files that `Filters` left out
+    refused: tuple[Skipped, ...]  # readable files that `Filters` left out
+    source: str | Path
+    settings: Settings
 
     def part(self, split: str) -> tuple[Piece, ...]:
         """The pieces of "train", "valid" or "test"."""
@@ -90,13 +95,10 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
         entries, records = read_matlab(Path(source).expanduser(), settings)
     else:
         entries, records, skipped = _read(list_source(source), settings, source)
+    versions = _versions(entries, records)
     entries, records, refused = _sift(entries, records, source)
     works = [Work(record.arrays["work"]) for record in records]
-    labelled = [
-        (record.facts["digest"], entry.split, entry.genre, entry.group)
-        for entry, record in zip(entries, records, strict=True)
-    ]
-    fingerprint = hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
+    fingerprint = fingerprint_of(entries, records)
     splits = [entry.split for entry in entries]
     split_given = all(splits)
     if not split_given:
@@ -110,11 +112,39 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
             seconds=record.facts["seconds"],
             work=work,
             histograms=record.arrays["histograms"],
+            group=entry.group,
+            versions=versions[entry.name],
             **_encoded(record, settings),
         )
         for entry, record, work, split in zip(entries, records, works, splits, strict=True)
     )
-    return Corpus(pieces, split_given, tuple(skipped), fingerprint, tuple(refused))
+    return Corpus(
+        pieces, split_given, tuple(skipped), fingerprint, tuple(refused), source, settings
+    )
+
+
+def fingerprint_of(entries: Sequence[Entry], records: Sequence[Record]) -> str:
+    labelled = [
+        (record.facts["digest"], entry.split, entry.genre, entry.group)
+        for entry, record in zip(entries, records, strict=True)
+    ]
+    return hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
+
+
+def _versions(entries: Sequence[Entry], records: Sequence[Record]) -> dict[str, tuple[Work, ...]]:
+    """Each file's `Piece.versions`. A group takes in its files' twins, and refused files too."""
+    groups, labels = [entry.group for entry in entries], list(range(len(entries)))
+    if any(groups):
+        joined = label_works([Work(record.arrays["work"]) for record in records], groups).tolist()
+        grouped = {label for label, group in zip(joined, groups, strict=True) if group}
+        labels = [label if label in grouped else ~file for file, label in enumerate(joined)]
+    works: dict[int, list[Work]] = defaultdict(list)
+    for label, record in zip(labels, records, strict=True):
+        works[label] += [
+            Work(record.arrays[n]) for n in ("work", "first_work") if n in record.arrays
+        ]
+    shared = {label: tuple(each) for label, each in works.items()}
+    return {entry.name: shared[label] for entry, label in zip(entries, labels, strict=True)}
 
 
 def _encoded(record: Record, settings: Settings) -> dict[str, Any]:

@@ -35,9 +35,10 @@ class Download:
     archives: tuple[Archive, ...]  # tried in turn
     folder: str  # that holds the corpus, at any depth of an archive; spaces do not count
     contents_sha256: str | None = None  # see `contents_checksum`
-    manifest: tuple[str, str] | None = None  # its own table of splits, and the column of paths
+    manifest: str | None = None  # the name of its own table of splits
 
 
+# That host has been reported dead since 2023, so its copy is tried first.
 _MONTREAL = "http://www-etud.iro.umontreal.ca/~boulanni"
 _MONTREAL_COPY = Archive(
     "https://github.com/leonxlin/music-model/archive/abdbac38392dc05314a8594af1b364738b2d25e0.zip"
@@ -45,27 +46,30 @@ _MONTREAL_COPY = Archive(
 DOWNLOADS = {
     "jsb": Download(
         (
+            _MONTREAL_COPY,
             Archive(
                 f"{_MONTREAL}/JSB%20Chorales.zip",
                 sha256="69924294546a71620c06374085cd6b0300665ea215e2f854f65a11929f1e723c",
             ),
-            _MONTREAL_COPY,
         ),
         folder="JSB Chorales",
         contents_sha256="e0c7233f2c4fa51c68a9e44adac4301252a93061dbb33eb6dbbfb5162e3ccb3e",
     ),
     "nottingham": Download(
-        (Archive(f"{_MONTREAL}/Nottingham.zip"), _MONTREAL_COPY),
+        (_MONTREAL_COPY, Archive(f"{_MONTREAL}/Nottingham.zip")),
         folder="Nottingham",
         contents_sha256="f28c9e0fb8bb1a70d38011dd443ab16a86772de76becc10c43f2041d72a06912",
     ),
     "piano_midi": Download(
-        (Archive(f"{_MONTREAL}/Piano-midi.de.zip"), _MONTREAL_COPY),
+        (_MONTREAL_COPY, Archive(f"{_MONTREAL}/Piano-midi.de.zip")),
         folder="Piano-midi.de",
         contents_sha256="0426b37cf4186d508e1ca1ee04308db846d3f549274c8ad7575252757cf1323d",
     ),
-    # No checksum is known, so the copy that is tied to a commit comes first.
-    "musedata": Download((_MONTREAL_COPY, Archive(f"{_MONTREAL}/MuseData.zip")), folder="MuseData"),
+    "musedata": Download(
+        (_MONTREAL_COPY, Archive(f"{_MONTREAL}/MuseData.zip")),
+        folder="MuseData",
+        contents_sha256="86299b8c6b72819464dd0e34a22582113dcb2f530d8507de3d03f57c1cc3d353",
+    ),
     "piano_dataset": Download(
         (
             Archive("http://imanmalik.com/assets/dataset/TPD.zip"),
@@ -86,7 +90,7 @@ DOWNLOADS = {
             ),
         ),
         folder="maestro-v3.0.0",
-        manifest=("maestro-v3.0.0.csv", "midi_filename"),
+        manifest="maestro-v3.0.0.csv",
     ),
 }
 
@@ -105,10 +109,9 @@ def list_download(name: str, download: Download) -> list[Entry]:
         )
     if download.manifest is None:
         return list_folder(root)
-    table, path_column = download.manifest
-    if (manifest := next(home.rglob(table), None)) is None:
+    if (manifest := next(home.rglob(table := download.manifest), None)) is None:
         raise DataError(f"{table} is missing from {home}; delete that folder to fetch it again")
-    return list_manifest(manifest, path_column)
+    return list_manifest(manifest)
 
 
 def contents_checksum(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """MIDI files as the arrays that a corpus keeps of them, through the cache."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -12,10 +13,11 @@ from data_pipeline.cache import Cache, Record
 from data_pipeline.clock import ClockSettings, Playing, to_clock_roll
 from data_pipeline.dynamics import Filters
 from data_pipeline.errors import MidiError
-from data_pipeline.events import parse_events, read_bytes
+from data_pipeline.events import Events, parse_events, read_bytes
 from data_pipeline.notes import to_notes
 from data_pipeline.parallel import map_with_progress
 from data_pipeline.rolls import RollSettings, to_roll
+from data_pipeline.routing import Routing, without_routing
 from data_pipeline.works import Work
 
 _SECONDS_A_FILE, _SECONDS_A_BYTE = 5e-4, 2e-7
@@ -25,7 +27,10 @@ Settings = RollSettings | ClockSettings | Filters  # rolls for gap filling; note
 
 def encode(data: bytes, settings: Settings) -> Record:
     """All that is kept of one file. A change to what this gives needs a new `cache.VERSION`."""
-    events = parse_events(data)
+    return encode_events(parse_events(data), settings)
+
+
+def encode_events(events: Events, settings: Settings) -> Record:
     notes = to_notes(events)
     if not len(notes):
         raise MidiError("; ".join(["it has no pitched notes", *events.damage]))
@@ -40,11 +45,14 @@ def encode(data: bytes, settings: Settings) -> Record:
         refusal = kept
     else:
         arrays = vars(kept)
+    if not Routing(events).is_general_midi:  # older models know the file by other notes
+        with contextlib.suppress(MidiError):
+            arrays = arrays | {"first_work": Work.of(to_notes(without_routing(events))).hashes}
     return Record(
         arrays=arrays
         | {"work": Work.of(notes).hashes, "histograms": histograms(notes.pitch, notes.velocity)},
         facts={
-            "digest": _digest(data),
+            "digest": _digest(events.data),
             "notes": len(notes),
             "seconds": float(notes.end_seconds.max()),
             "damage": "; ".join(events.damage),

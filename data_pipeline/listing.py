@@ -8,7 +8,7 @@ from typing import NamedTuple
 from data_pipeline.errors import DataError
 from data_pipeline.splits import SPLIT_SPELLINGS, SPLITS
 
-MIDI_SUFFIXES = (".mid", ".midi", ".kar", ".rmi")
+MIDI_SUFFIXES = (".mid", ".midi", ".smf", ".kar", ".rmi", ".rmid")
 
 
 class Entry(NamedTuple):
@@ -21,10 +21,12 @@ class Entry(NamedTuple):
     group: str = ""
 
 
-def list_folder(folder: Path) -> list[Entry]:
+def list_folder(folder: Path, suffixes: tuple[str, ...] = MIDI_SUFFIXES) -> list[Entry]:
     """Reads the layouts `genre/…`, `split/…`, `split/genre/…` and `genre/split/…`."""
     entries = []
     for name in midi_names(folder):
+        if not name.lower().endswith(suffixes):
+            continue
         subfolders = name.split("/")[:-1]
         splits = [SPLIT_SPELLINGS.get(each.lower(), "") for each in subfolders[:2]]
         genres = [each for each, split in zip(subfolders, splits, strict=False) if not split]
@@ -42,6 +44,11 @@ def list_folder(folder: Path) -> list[Entry]:
 
 def midi_names(folder: Path) -> list[str]:
     """The sorted relative paths of the MIDI files under `folder`."""
+    return [name for name in file_names(folder) if is_midi_name(name.rpartition("/")[2])]
+
+
+def file_names(folder: Path) -> list[str]:
+    """The sorted relative paths of all files under `folder`, other than in hidden folders."""
     return sorted(_walk(folder, "", ancestors=()))
 
 
@@ -72,7 +79,6 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[st
         raise DataError(f"cannot list {folder}: {error.strerror}") from None
     for child in children:
         if not os.path.isdir(child):  # noqa: PTH112  (a Path for each file would double the time)
-            if is_midi_name(child.name):
-                yield prefix + child.name
+            yield prefix + child.name
         elif not child.name.startswith("."):
             yield from _walk(Path(child), f"{prefix}{child.name}/", (*ancestors, real))

@@ -1,7 +1,7 @@
 """A CSV manifest: a `path` column, and optionally `split`, `genre` and `group`."""
 
 # Unlike pathlib's, these functions of os.path do not raise on an impossible name.
-# ruff: noqa: PTH110, PTH111
+# ruff: noqa: PTH110, PTH111, PTH113
 
 import csv
 import difflib
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_MANIFEST_BYTES = 64 << 20  # several hundred thousand rows
+_PATH_COLUMNS = ("path", "midi_filename")  # the second is MAESTRO's
 _LABELS = ("split", "genre", "group")
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
@@ -26,12 +27,23 @@ _LINES_BEFORE_HEADER = 50
 _NO_LABEL = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 
 
-def list_manifest(manifest: Path, path_column: str = "path") -> list[Entry]:
+def is_manifest(path: Path) -> bool:
+    """Whether a file is a table with a column of paths."""
+    if path.suffix.lower() not in MANIFEST_SUFFIXES or not os.path.isfile(path):
+        return False
+    try:
+        _find_header(_read_lines(path), path)
+    except (DataError, OSError):
+        return False
+    return True
+
+
+def list_manifest(manifest: Path) -> list[Entry]:
     """The files that `manifest` names, sorted. Paths count from the manifest's own folder."""
     entries: dict[str, Entry] = {}
     genres: dict[str, str] = {}
-    for where, row in _read_rows(manifest, path_column):
-        entry = _to_entry(row, path_column, manifest.parent, where)
+    for where, row in _read_rows(manifest):
+        entry = _to_entry(row, manifest.parent, where)
         entry = entry._replace(genre=genres.setdefault(entry.genre.casefold(), entry.genre))
         first = entries.setdefault(entry.name, entry)
         if first._replace(path=entry.path) != entry:
@@ -48,13 +60,13 @@ def list_manifest(manifest: Path, path_column: str = "path") -> list[Entry]:
     return listed
 
 
-def _to_entry(row: dict[str, str], path_column: str, folder: Path, where: str) -> Entry:
-    if not row.get(path_column):
+def _to_entry(row: dict[str, str], folder: Path, where: str) -> Entry:
+    if not row.get("path"):
         raise DataError(f"{where}: the path is empty; fill it in or delete the row")
     split, genre, group = (_label(row.get(column, "")) for column in _LABELS)
     if split and split.lower() not in SPLIT_SPELLINGS:
         raise DataError(f'{where}: the split is "{split}"; {nearest(split, SPLIT_SPELLINGS)}')
-    path = _locate(row[path_column], folder)
+    path = _locate(row["path"], folder)
     name = Path(os.path.relpath(path, folder)).as_posix()
     return Entry(name, path, SPLIT_SPELLINGS.get(split.lower(), ""), genre, group.casefold())
 
@@ -71,10 +83,10 @@ def _label(cell: str) -> str:
     return "" if label.lower() in _NO_LABEL else label
 
 
-def _read_rows(manifest: Path, path_column: str) -> Iterator[tuple[str, dict[str, str]]]:
+def _read_rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row that has something in it, after its place for error messages."""
     lines = _read_lines(manifest)
-    start, delimiter = _find_header(lines, path_column, manifest)
+    start, delimiter, path_column = _find_header(lines, manifest)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
         header = [cell.strip().lower() for cell in next(reader)]
@@ -93,7 +105,7 @@ def _read_rows(manifest: Path, path_column: str) -> Iterator[tuple[str, dict[str
                 named = dict(zip(header, cells, strict=False))
                 if any("\n" in named.get(column, "") for column in (path_column, *_LABELS)):
                     raise DataError(f"{where}: a value runs over several lines; close its quotes")
-                yield where, named
+                yield where, named | {"path": named.get(path_column, "")}
     except csv.Error as error:
         raise DataError(f"{manifest}, line {start + reader.line_num}: {error}") from None
 
@@ -116,16 +128,17 @@ def _read_lines(manifest: Path) -> list[str]:
     return lines
 
 
-def _find_header(lines: list[str], path_column: str, manifest: Path) -> tuple[int, str]:
-    """The header's line, which may lie under a title, and the delimiter that it shows."""
+def _find_header(lines: list[str], manifest: Path) -> tuple[int, str, str]:
+    """The header's line, which may lie under a title, its delimiter and its column of paths."""
     for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
         for delimiter in _DELIMITERS:
             cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
-            if path_column in cells:
-                return number, delimiter
+            for path_column in _PATH_COLUMNS:
+                if path_column in cells:
+                    return number, delimiter, path_column
     raise DataError(
-        f'{manifest} has no "{path_column}" column; '
-        f'start it with a header such as "{",".join([path_column, *_LABELS])}"'
+        f'{manifest} has no "path" column; '
+        f'start it with a header such as "path,{",".join(_LABELS)}"'
     )
 
 

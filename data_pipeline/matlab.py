@@ -4,18 +4,21 @@ import hashlib
 import io
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from data_pipeline.cache import Record
 from data_pipeline.encoding import histograms
 from data_pipeline.errors import DataError
 from data_pipeline.listing import Entry
-from data_pipeline.rolls import KEYBOARDS, RollSettings
+from data_pipeline.rolls import KEYBOARDS, MAX_STEPS, RollSettings
 from data_pipeline.splits import SPLITS
 from data_pipeline.works import Work
 
 MAX_FILE_BYTES = 256 << 20  # the largest of the four is 1 MB
+MAX_STEPS_IN_ALL = 20 * MAX_STEPS  # a sparse matrix can declare any number in a few bytes
 _KEYS = KEYBOARDS[88]
 _LAYOUT = "traindata, validdata and testdata, each a cell array of steps × 88 matrices of 0 and 1"
 
@@ -41,19 +44,35 @@ def read_matlab(path: Path, settings: object) -> tuple[list[Entry], list[Record]
         raise DataError(f"{path} is in MATLAB's 7.3 format; save it with -v7") from None
     except (matlab.MatReadError, ValueError, TypeError, IndexError, OSError, zlib.error):
         raise DataError(f"{path} is damaged, or is not a MATLAB file; copy it again") from None
-    entries, records = [], []
+    entries, records, steps = [], [], 0
     for name, split in sorted(names.items()):
         if name not in content:
             raise DataError(f"{path} has no {name}; it should hold {_LAYOUT}")
-        for number, roll in enumerate(np.ravel(content[name]), 1):
-            if np.shape(roll)[1:] != (len(_KEYS),) or not np.isin(roll, (0, 1)).all():
+        for number, cell in enumerate(np.ravel(content[name]), 1):
+            if (roll := _to_roll(cell)) is None:
                 raise DataError(f"{path}: {name}{{{number}}} is no roll; it should hold {_LAYOUT}")
+            if (steps := steps + len(roll)) > MAX_STEPS_IN_ALL:
+                raise DataError(f"{path} has over {MAX_STEPS_IN_ALL:,} steps; cut it into parts")
             entries.append(Entry(f"{split}/{number:05}", path, split))
-            records.append(_record(roll.astype(bool), settings))
+            records.append(_record(roll, settings))
     return entries, records
 
 
-def _record(roll: np.ndarray, settings: RollSettings) -> Record:
+def _to_roll(cell: Any) -> Bool[np.ndarray, "T 88"] | None:
+    """A full or a sparse matrix of 0 and 1 as booleans, and anything else as None."""
+    from scipy.sparse import issparse
+
+    if np.shape(cell)[1:] != (len(_KEYS),) or cell.dtype.kind not in "biuf":
+        return None
+    if (
+        cell.shape[0] > MAX_STEPS
+        or not np.isin(cell.data if issparse(cell) else cell, (0, 1)).all()
+    ):
+        return None
+    return cell.astype(bool).toarray(order="C") if issparse(cell) else cell.astype(bool)
+
+
+def _record(roll: Bool[np.ndarray, "T 88"], settings: RollSettings) -> Record:
     _, struck = np.nonzero(np.diff(roll, axis=0, prepend=False) & roll)
     lowest = settings.lowest_pitch - _KEYS.start
     arrays = {

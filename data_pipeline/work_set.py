@@ -1,6 +1,7 @@
 """The works that a model has seen, small enough to be stored inside it."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -45,11 +46,15 @@ class WorkSet:
         return cls(*(np.asarray(arrays[field.name]) for field in dataclasses.fields(cls)))
 
     def contains(self, pieces: Iterable[Piece]) -> Bool[np.ndarray, "N"]:
-        """True for each piece that is the same work as one in the set."""
+        """True for each piece that is the same work as one in the set, or whose group has one."""
         digests = {digest.tobytes() for digest in self.digests}
         index = HashIndex(np.split(self.hashes, self.lengths.cumsum()[:-1]))
-        works = [piece.work for piece in pieces]
-        return np.array([w.digest in digests or self._resembles(w, index) for w in works], bool)
+
+        @functools.cache  # a group is looked up once
+        def knows(versions: tuple[Work, ...]) -> bool:
+            return any(work.digest in digests or self._resembles(work, index) for work in versions)
+
+        return np.array([knows(piece.versions or (piece.work,)) for piece in pieces], bool)
 
     def _resembles(self, work: Work, index: HashIndex) -> bool:
         """Applies the rule to the hashes under each ceiling, which are known on both sides."""

@@ -18,7 +18,7 @@ def load_for_scoring(config: Config, changes: Settings, works: WorkSet | None) -
     """A model's own corpus is read as in training, so that it has the same test part."""
     if config.task == "dynamics":
         corpus = load_data(load_config(config, _OPEN_FILTERS | changes))
-        digests = {piece.work.digest for piece in corpus.pieces}
+        digests = {work.digest for piece in corpus.pieces for work in piece.versions}
         if works is None or not all(digest.tobytes() in digests for digest in works.digests):
             return corpus
     return load_data(config)

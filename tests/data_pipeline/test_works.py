@@ -26,7 +26,7 @@ def random_hashes(seed, size):
 
 
 def pieces(*works):
-    return [SimpleNamespace(work=work) for work in works]
+    return [SimpleNamespace(work=work, versions=()) for work in works]
 
 
 def ungrouped(works):
