@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from data_pipeline import Corpus
@@ -16,6 +17,7 @@ from nmp_jax.search.space import SearchSpace
 from nmp_jax.tasks import Problem
 from nmp_jax.training.devices import Layout
 from nmp_jax.training.population import Population
+from nmp_jax.training.rereading import reconcile_reading
 from nmp_jax.training.work_folder import WorkFolder
 
 MOST_BUILT = 64  # groups, to check them before any work
@@ -55,8 +57,10 @@ class Sweep:
 
     @property
     def data_fingerprint(self) -> str:
-        corpora = dict.fromkeys(corpus.fingerprint for corpus in self._corpora.values())
-        return hashlib.sha256(" ".join(corpora).encode()).hexdigest()
+        return _joint_fingerprint(corpus.fingerprint for corpus in self._corpora.values())
+
+    def reconcile_reading(self) -> None:
+        reconcile_reading(self.folder, [*self._corpora.values()], _joint_fingerprint)
 
     def corpus(self, config: Config) -> Corpus:
         if (key := repr((config.model.name, config.target))) not in self._corpora:
@@ -80,3 +84,7 @@ class Sweep:
     def board_folders(self, number: int) -> list[Path]:
         trial, seeds = self.folder.tensorboard / f"trial-{number:04}", self.config.search.seeds
         return [trial] if seeds == 1 else [trial / f"seed-{offset}" for offset in range(seeds)]
+
+
+def _joint_fingerprint(fingerprints: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(dict.fromkeys(fingerprints)).encode()).hexdigest()

@@ -80,6 +80,7 @@ def _claim(sweep: Sweep, database: Any, shard: Shard) -> str:
         with open_postgres(database, ""):  # a wrong address must not tie the folder to a database
             store = "PostgreSQL"
     with sweep.folder.locked(wait=True):
+        sweep.reconcile_reading()
         return sweep.folder.claim(
             sweep.config.settings(), sweep.data_fingerprint, sweep.code, store
         )

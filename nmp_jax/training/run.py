@@ -22,6 +22,7 @@ from nmp_jax.training.model_file import TrainedModel
 from nmp_jax.training.pacing import Allowance, Cadence, Stride, deferring_signals
 from nmp_jax.training.population import Population, pick
 from nmp_jax.training.progress_bar import progress_bar
+from nmp_jax.training.rereading import reconcile_reading
 from nmp_jax.training.step import Progress, Trial
 from nmp_jax.training.tensorboard import Board
 from nmp_jax.training.work_folder import ELSEWHERE, WorkFolder, read_json, write_json
@@ -50,6 +51,7 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
     with contextlib.ExitStack() as held:
         population = held.enter_context(hosts.lead(problem, corpus))  # a bad model claims no folder
         held.enter_context(folder.locked())
+        reconcile_reading(folder, [corpus])
         folder.claim(flatten(config), corpus.fingerprint, code_fingerprints(config))
         if folder.metrics.exists() and folder.model.exists():
             results = read_json(folder.metrics)

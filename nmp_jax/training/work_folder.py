@@ -19,6 +19,7 @@ from nmp_jax.config.sweep import with_defaults
 from nmp_jax.training.model_file import FILE_NAME
 
 FORMAT = 1
+READING = 2  # of MIDI; a folder that records none has the first, and `rereading` opens it
 PACKAGES = ("nmp_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "optuna", "numpy")
 ELSEWHERE = "choose another --workdir for a new run"
 # The data goes by its fingerprint, and the others only say how a worker uses its machine.
@@ -91,7 +92,7 @@ class WorkFolder:
         """Records the run, or refuses if the folder is another's. Hold the lock. Returns its id."""
         self.check(settings)
         now: dict[str, Any] = {"format": FORMAT, "data": data, "code": code, "store": store}
-        fresh: dict[str, Any] = now | {"id": uuid.uuid4().hex, "versions": []}
+        fresh: dict[str, Any] = now | {"id": uuid.uuid4().hex, "reading": READING, "versions": []}
         record = self._recorded() if self.record.exists() else fresh
         if record["data"] != data:
             raise UserError(

@@ -1,0 +1,57 @@
+"""Opens a run or a sweep that was begun under an earlier reading of MIDI, and says what differs."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+from data_pipeline import Corpus
+from data_pipeline.first_reading import FirstReading, first_reading
+from nmp_jax.training.work_folder import READING, WorkFolder, read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 3
+
+
+def reconcile_reading(
+    folder: WorkFolder,
+    corpora: Sequence[Corpus],
+    fingerprint: Callable[[Iterable[str]], str] = "".join,
+) -> None:
+    """Brings the folder's record of its data up to date, if the files are the same ones.
+
+    Hold the folder's lock, and call this before `claim`, which refuses any other files.
+
+    Args:
+        folder: Any work folder; a new one is left alone.
+        corpora: What the run or the sweep reads today.
+        fingerprint: Makes the folder's fingerprint of those of its corpora.
+    """
+    record = read_json(folder.record) if folder.record.exists() else {}
+    if "data" in record and "reading" not in record:
+        before = [first_reading(corpus) for corpus in corpora]
+        if record["data"] == fingerprint(each.fingerprint for each in before):
+            data = fingerprint(corpus.fingerprint for corpus in corpora)
+            record |= {"reading": READING, "data": data, "read_differently": _differences(before)}
+            write_json(folder.record, record)
+    if differences := record.get("read_differently"):
+        logger.warning(
+            "%s was begun under an earlier reading of MIDI, and its data now reads differently: "
+            "%s; its scores from before and after do not compare, so start anew for a clean result",
+            folder.path,
+            differences,
+        )
+
+
+def _differences(before: Sequence[FirstReading]) -> str:
+    kinds = {
+        "other notes, pedals or files": {name for each in before for name in each.changed},
+        "files in another part of the split": {name for each in before for name in each.moved},
+    }
+    return " and ".join(
+        f"{kind} ({_named(sorted(names))})" for kind, names in kinds.items() if names
+    )
+
+
+def _named(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

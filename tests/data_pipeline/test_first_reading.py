@@ -1,0 +1,93 @@
+"""Runs, sweeps and models from before ports, zones and resets were read."""
+
+import hashlib
+import json
+
+import pytest
+
+from data_pipeline import ClockSettings, RollSettings, UserError, WorkSet, load_corpus
+from data_pipeline.dynamics import Filters
+from data_pipeline.first_reading import first_reading
+from nmp_jax.training.rereading import reconcile_reading
+from nmp_jax.training.work_folder import WorkFolder
+from tests.data_pipeline.building import (
+    GS_RESET,
+    control,
+    melody,
+    off,
+    on,
+    port,
+    program,
+    rhythm_part,
+    smf,
+    track,
+    tune,
+    write_files,
+)
+
+SETTINGS = {"data.source": "music"}
+
+
+def line(seed, channel=0, setup=()):
+    notes = [e for p in tune(seed) for e in [(0, on(p, channel=channel)), (100, off(p, channel))]]
+    return track([*((0, event) for event in setup), *notes])
+
+
+def fingerprint(*files):
+    labelled = [(hashlib.sha256(data).hexdigest(), "", "", "") for data in files]
+    return hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
+
+
+BAND = smf(line(1), line(2, 10, [rhythm_part(0xA, 1)]))
+TWO_PORTS = smf(line(3, setup=[port(0)]), line(4, setup=[port(1), program(48)]))
+BASS_PEDAL = smf(line(5, setup=[control(64, 127)]), line(6, 1, [program(32, 1), control(64, 0, 1)]))
+PLAIN = smf(line(7, setup=[GS_RESET, control(121, 0), control(64, 127)]))
+FILES = {"band.mid": BAND, "bass.mid": BASS_PEDAL, "plain.mid": PLAIN, "ports.mid": TWO_PORTS}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept", "changed"),
+    [
+        (RollSettings(), [*FILES], ["band.mid", "new.smf"]),
+        (ClockSettings(), [*FILES], ["band.mid", "bass.mid", "new.smf"]),
+        (Filters(False, True, 1), [*FILES][:3], ["band.mid", "bass.mid", "new.smf", "ports.mid"]),
+    ],
+)
+def test_the_first_reading_is_told_from_todays(tmp_path, settings, kept, changed):
+    before = first_reading(load_corpus(write_files(tmp_path, FILES | {"new.smf": 8}), settings))
+    assert before.fingerprint == fingerprint(*map(FILES.get, kept))
+    assert before.changed == changed
+
+
+def reopened(tmp_path, begun_with, files):
+    folder = WorkFolder(tmp_path / "run")
+    if not folder.record.exists():
+        record = {"format": 1, "data": fingerprint(*begun_with), "code": {}, "store": None}
+        folder.path.mkdir()
+        folder.record.write_text(json.dumps(record | {"id": "a", "versions": [], "config": {}}))
+    corpus = load_corpus(write_files(tmp_path / "music", files), RollSettings())
+    reconcile_reading(folder, [corpus])
+    folder.check = lambda settings: None
+    return folder.claim(SETTINGS, corpus.fingerprint, {})
+
+
+def test_an_old_folder_opens_and_says_each_time_what_reads_differently(tmp_path, caplog):
+    for _ in range(2):
+        caplog.clear()
+        assert reopened(tmp_path, FILES.values(), FILES | {"new.smf": 8}) == "a"
+        assert "reads differently" in caplog.text and "(band.mid, new.smf)" in caplog.text
+
+
+def test_an_old_folder_whose_data_reads_the_same_says_nothing(tmp_path, caplog):
+    assert reopened(tmp_path, [PLAIN], {"plain.mid": PLAIN}) == "a" and not caplog.text
+
+
+def test_an_old_folder_still_refuses_other_files(tmp_path):
+    with pytest.raises(UserError, match="are not those that"):
+        reopened(tmp_path, FILES.values(), FILES | {"plain.mid": melody(tune(9))})
+
+
+def test_an_old_model_knows_a_file_that_it_heard_with_its_drums(tmp_path):
+    write_files(tmp_path, {"now.mid": BAND, "then.mid": smf(line(1), line(2, 10))})
+    now, then = load_corpus(tmp_path, RollSettings()).pieces
+    assert now.work.count_shared(then.work) == 0 and WorkSet.of([then]).contains([now]).all()
