@@ -12,7 +12,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,10 @@ from data_pipeline.clock import Gaps, Playing
 from data_pipeline.command import run_command
 from data_pipeline.events import SYSEX, Events, parse_events
 from data_pipeline.files import atomic_write
-from data_pipeline.notes import read_whole, to_notes
+from data_pipeline.notes import Notes, read_whole, to_notes
 from data_pipeline.outputs import check_new, check_picture, save_picture
 from data_pipeline.timing import beats_and_seconds
-from nmp_jax.reporting.tables import heard_table
+from nmp_jax.reporting.tables import heard_table, text_table
 from nmp_jax.streaming import losses
 from nmp_jax.streaming.concealer import HOLD, Concealer
 from nmp_jax.streaming.playback import play, tempi
@@ -35,6 +35,14 @@ from nmp_jax.training.model_file import load_model
 
 logger = logging.getLogger("nmp_jax.conceal")
 PathLike = str | os.PathLike[str]
+
+_LONGEST_TAIL = 300.0  # seconds of silence after the last note, from which a message is a stray
+_WHOLE_COLUMNS = {
+    "notes_missed": ("notes missed", ",.0f"),
+    "notes_added": ("notes added", ",.0f"),
+    "note_seconds_cut": ("note-seconds cut", ",.2f"),
+    "note_seconds_added": ("note-seconds added", ",.2f"),
+}
 
 
 def conceal(
@@ -48,7 +56,7 @@ def conceal(
     packet_ms: float = 20.0,
     seed: int = 0,
     detection_ms: float = 0.0,
-    keys_known: bool = False,
+    keys_known: bool = True,
     ticks_per_beat: int | None = None,
     picture: PathLike | None = None,
     overwrite: bool = False,
@@ -65,7 +73,8 @@ def conceal(
         packet_ms: How much of the music one packet holds.
         seed: Of `loss`.
         detection_ms: How long the receiver takes to notice a gap.
-        keys_known: Tells it at each gap's end which keys and pedals are down.
+        keys_known: Whether the link has a journal, which gives the sender's keys, controllers,
+            pitch wheels and programs as each gap ends.
         ticks_per_beat: For a model on a beat grid, where the file's header misstates the beat.
         picture: Where to draw the true, held and filled rolls.
         overwrite: Replaces an existing output or picture.
@@ -77,8 +86,8 @@ def conceal(
     trained = None if model == HOLD else load_model(model, task="gap_filling", also=[HOLD])
     inputs = [Path(each).expanduser() for each in (source, trace, model) if each]
     check_new([target, *filter(None, [drawn])], inputs, overwrite)
-    events, _ = read_whole(source)
-    lost = _gaps(events, gaps, loss, trace, packet_ms, seed)
+    events, notes = read_whole(source)
+    lost = _gaps(_music_seconds(events, notes), gaps, loss, trace, packet_ms, seed)
 
     link = functools.partial(
         play, events, lost, detection=detection_ms / 1000, keys_known=keys_known
@@ -104,8 +113,16 @@ def conceal(
     }
 
 
+def _music_seconds(events: Events, notes: Notes) -> float:
+    """To the last message, leaving out strays that follow the last note after a long silence."""
+    times = np.sort(beats_and_seconds(events, events.tick[events.status < SYSEX])[1])
+    ends = notes.end_seconds.max(initial=times[0]) if len(times) else 0.0
+    after = np.append(ends, times[times > ends])
+    return float(after[(np.diff(after, append=np.inf) > _LONGEST_TAIL).argmax()])
+
+
 def _gaps(
-    events: Events,
+    length: float,
     listed: Any,
     loss: str | None,
     trace: PathLike | None,
@@ -114,9 +131,7 @@ def _gaps(
 ) -> Gaps:
     if sum(each is not None for each in (listed, loss, trace)) != 1:
         raise UserError("give exactly one of --gaps, --loss and --trace")
-    streamed = events.tick[events.status < SYSEX]
-    length = float(beats_and_seconds(events, streamed.max(initial=0))[1])
-    packets = losses.packet_count(length, packet_ms)
+    packets = losses.packet_count(length if listed is None else 0, packet_ms)
     if loss is not None:
         return losses.gaps_of(losses.GilbertElliott.parse(loss).draw(packets, seed), packet_ms)
     if trace is not None:
@@ -127,7 +142,7 @@ def _gaps(
     gaps = losses.listed_gaps(listed)
     if len(gaps) and gaps[-1, 0] > length:
         raise UserError(
-            f"a gap starts at {gaps[-1, 0]:g} s, and the file ends at {length:.1f} s; give seconds"
+            f"a gap starts at {gaps[-1, 0]:g} s, and the music ends at {length:.1f} s; give seconds"
         )
     return np.minimum(gaps, length + packet_ms / 1000)
 
@@ -143,7 +158,16 @@ def _main(given: flags.FlagValues) -> None:
     lost = sum(end - start for start, end in gaps)
     print(f"Wrote {given.output}. Gaps: {len(gaps):,}, of {lost:.2f} s in all.")
     if gaps:
-        print(heard_table(results.items()))
+        print(f"\nIn the gaps:\n{heard_table(results.items())}")
+        print(f"\nIn the whole performance:\n{_whole_table(results)}")
+
+
+def _whole_table(results: Mapping[str, Mapping[str, float]]) -> str:
+    rows = [
+        [name, *(format(scores[key], form) for key, (_, form) in _WHOLE_COLUMNS.items())]
+        for name, scores in results.items()
+    ]
+    return text_table([["", *(title for title, _ in _WHOLE_COLUMNS.values())], *rows])
 
 
 def _flags() -> flags.FlagValues:
@@ -167,8 +191,9 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_integer("seed", 0, "Of --loss (default 0).", flag_values=own)
     beat_help = "For a beat-grid model, where the header misstates the beat."
     flags.DEFINE_integer("ticks_per_beat", None, beat_help, flag_values=own)
+    journal_help = "The link has a journal, which gives the sender's state after a gap (default)."
+    flags.DEFINE_bool("keys_known", True, journal_help, flag_values=own)
     for name, meaning in (
-        ("keys_known", "The first packet after a gap says which keys and pedals are down."),
         ("overwrite", "Replaces an existing output or picture."),
         ("json", "Prints the gaps and the scores as JSON."),
     ):

@@ -1,31 +1,30 @@
 """The receiver's side of a networked performance. docs/concealing.md is its manual."""
 
-import functools
+import copy
 import math
 import os
-from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from mido import Message
 
-from data_pipeline import ClockSettings, UserError
-from data_pipeline.notes import DRUM_CHANNEL
-from nmp_jax import runtime
-from nmp_jax.streaming.channel import TOLERANCE, Channel, Forecast
-from nmp_jax.streaming.history import History
-from nmp_jax.streaming.time_bases import BeatGrid, Clock, TempoMap, TimeBase
+from data_pipeline import UserError
+from data_pipeline.channels import ChannelLayout
+from nmp_jax.streaming.doubt import TOLERANCE, Loss
+from nmp_jax.streaming.filler import HOLD_SECONDS, Filler
+from nmp_jax.streaming.link import Arrival, Duplicates, Link
+from nmp_jax.streaming.port import Port
+from nmp_jax.streaming.sender_state import ByChannel, Keys, Pedals, SenderState
+from nmp_jax.streaming.time_bases import StreamTime, TempoMap
 from nmp_jax.training.model_file import TrainedModel, load_model
 
 HOLD = "hold"
-HOLD_SECONDS = 2.0  # the horizon where no model predicts
 HINDSIGHT = 0.25  # seconds for which the model waits, so that it can still be told of a loss
 LONGEST_WAIT = 1.0  # seconds for which the model may go unfed
-RESTING = 8.0  # seconds without a note, after which nothing is invented for a channel
-
-Keys = Mapping[int, Collection[int] | Mapping[int, int]]  # by channel: pitches, or their velocities
-Pedals = Mapping[int, Mapping[int, int]]  # by channel: the values of controllers
+# Seconds by which a tick, or a packet, may lag the latest time before the clock is taken to have
+# jumped back.
+LONGEST_TICK_LAG, LONGEST_PACKET_LAG = 2.0, 30.0
 
 
 class _Gap(NamedTuple):
@@ -46,12 +45,9 @@ class Concealer:
 
     Args:
         model: A bundled model's name, a model file, a work folder, or "hold".
-        timeout: A gap opens when nothing has arrived for this long, not even a heartbeat. With
-            none, only `lose` opens one.
+        timeout: A gap opens when nothing has arrived for this long, not even a heartbeat, plus an
+            allowance for the jitter that has been seen. With none, only `lose` opens one.
         tempo_map: For a model on a beat grid: `[(time, beats a minute), …]`, from the first beat.
-
-    Attributes:
-        predictions: For each channel, the model's probabilities for the latest gap.
     """
 
     def __init__(
@@ -64,165 +60,179 @@ class Concealer:
         if timeout is not None and not 0 < timeout < math.inf:
             raise UserError(f"timeout is {timeout}; give seconds, such as 0.03, or None")
         self._timeout = timeout or math.inf
-        self._hindsight = max(HINDSIGHT, timeout or 0)
-        self._start: float | None = None  # all times below count from it
-        self._now, self._fed, self._recovered = 0.0, 0.0, -math.inf
-        self._arrived, self._newest = math.inf, -math.inf  # no timeout before the first packet
-        self._gap: _Gap | None = None
-        self._channels: dict[int, Channel] = {}
-        self.predictions: dict[int, Float[np.ndarray, "W columns"]] = {}
-        self._predictor = None
-        self._base: TimeBase = Clock(ClockSettings())
-        if model == HOLD:
-            return
-        if not isinstance(model, TrainedModel):
+        if model != HOLD and not isinstance(model, TrainedModel):
             model = load_model(model, task="gap_filling", also=[HOLD])
-        if isinstance(roll := model.config.data.roll, ClockSettings):
-            self._base = Clock(roll)
-        elif tempo_map is None:
-            raise UserError("this model needs a beat; give tempo_map=[(time, beats a minute)]")
-        else:
-            self._base, self._start = BeatGrid(roll, tempo_map), tempo_map[0][0]
-        runtime.configure()  # JAX takes a while to load, so mistakes are reported first
-        from nmp_jax.streaming.forecasting import forecast
-        from nmp_jax.streaming.predictor import predictor_of
+        self._filler = Filler(model if isinstance(model, TrainedModel) else None, tempo_map)
+        self._layout = ChannelLayout()
+        self._begin()
 
-        self._predictor = predictor = predictor_of(model)
-        self._plan = functools.partial(forecast, predictor, self._base)
-        # NumPy loads some of itself on first use, which must not wait for the first gap.
-        self._plan(np.zeros((predictor.window, predictor.columns)), 0, [60], 0.0)
+    def _begin(self) -> None:
+        self._time = StreamTime(self._filler.first_beat)  # all times below count from its origin
+        self._filler.align(self._filler.first_beat or 0, [])
+        self._now = self._fed = 0.0
+        self._gap: _Gap | None = None
+        self._told: tuple[float, SenderState] | None = None
+        self._link, self._duplicates = Link(self._timeout), Duplicates()
+        self._port = Port(self._layout, self._filler.new_history)
 
     @property
     def in_gap(self) -> bool:
         return self._gap is not None
 
     @property
-    def next_due(self) -> float:
-        """When `tick` next has something to play; infinite if nothing is planned."""
-        due = min((channel.next_due for channel in self._channels.values()), default=math.inf)
-        return (self._start or 0) + due
+    def timeout(self) -> float:
+        """The seconds of silence that open a gap at present; infinite if none do."""
+        return self._link.timeout
 
-    def receive(self, message: Message, time: float) -> list[Message]:
-        """A message that has arrived. Unless there has been a loss, it comes straight back."""
+    @property
+    def next_due(self) -> float:
+        """When `tick` next has something to do; infinite if nothing is planned."""
+        return (self._time.origin or 0) + min(self._port.next_due, self._link.next_due)
+
+    @property
+    def predictions(self) -> dict[int, Float[np.ndarray, "W columns"]]:
+        """For each instrument's channel, the model's probabilities for the latest gap."""
+        return self._filler.predictions
+
+    def for_another_port(self) -> "Concealer":
+        """Returns a new concealer with the same settings, for 16 more channels."""
+        other = copy.copy(self)
+        other._filler, other._layout = copy.copy(self._filler), ChannelLayout()
+        other._begin()
+        return other
+
+    def receive(self, message: Message, time: float, *, unique: bool = False) -> list[Message]:
+        """Takes a message that has arrived. Unless it is late or a duplicate, it comes back.
+
+        Give `unique=True` if packets are numbered, and this one is known to be no duplicate.
+        """
         if not isinstance(message, Message):
             raise TypeError(f"give a mido.Message, as from Message.from_bytes, not {message!r}")
-        time = self._relative(time)
-        played = self._arrive(time)
-        if not hasattr(message, "channel"):
-            return [*played, message]
-        late = self.in_gap or time < self._recovered
-        return played + self._channel(message.channel).receive(message, time, late)
+        time, content = self._place(time, LONGEST_PACKET_LAG), bytes(message.bytes())
+        if time > self._link.newest:
+            self._duplicates.end_packet()
+        repeated, sure = (False, False) if unique else self._duplicates.check(time, content)
+        if repeated and self._port.is_duplicate(message, time, max(self._now, time), sure):
+            self._duplicates.end_packet()  # so that the rest of its packet is known for one too
+            return []
+        prompt = self._link.is_prompt(time)
+        played = self._play_until(self._now) if self._arrive(time, heartbeat=False) else []
+        held_until = time + HOLD_SECONDS if self._gap else math.inf
+        arrival = Arrival(time, max(self._now, time), prompt, held_until, self._link.losses)
+        return played + self._port.receive(message, content, arrival)
 
     def heartbeat(
-        self, time: float, keys: Keys | None = None, pedals: Pedals | None = None
+        self,
+        time: float,
+        keys: Keys | None = None,
+        pedals: Pedals | None = None,
+        bends: ByChannel | None = None,
+        programs: ByChannel | None = None,
     ) -> list[Message]:
-        """A sign of life, which may say which keys and pedals the sender has down."""
-        time = self._relative(time)
-        played = self._arrive(time)
-        stale = self.in_gap or time < self._newest
-        return played if stale else played + self._confirm(time, keys, pedals)
+        """Takes a sign of life, which may give the sender's state as `resume` does."""
+        state = SenderState.of(keys, pedals, bends, programs)
+        time = self._place(time, LONGEST_PACKET_LAG)
+        self._duplicates.end_packet()
+        resumed, played = self._arrive(time, heartbeat=True), []
+        if state and not self._gap and time >= self._link.newest and self._told != (time, state):
+            self._told, played = (time, state), self._port.confirm(state, time, time)
+        return played + (self._play_until(self._now) if resumed else [])
 
     def tick(self, now: float) -> list[Message]:
-        """Call this every few milliseconds."""
-        self._now = max(self._now, self._relative(now))
-        if not self._gap and self._now - self._arrived > self._timeout:
-            self._open(_Gap(self._newest, detected=True))
+        """Plays what is due. Call this every few milliseconds."""
+        if (now := self._place(now, LONGEST_TICK_LAG)) > self._now:
+            self._now = now
+            self._duplicates.end_packet()
+        if not self._gap and self._link.is_overdue(self._now):
+            self._open(_Gap(self._link.newest, detected=True))
         played = self._play_until(self._now)
         self._feed(self._now)
         return played
 
     def lose(self, since: float) -> None:
         """Opens a gap: what was sent from that time on is missing."""
-        since = self._relative(since)
+        since = self._place(since, math.inf)
         if not self._gap:
             self._now = max(self._now, since)
             self._open(_Gap(since, detected=False))
 
     def resume(
-        self, now: float, keys: Keys | None = None, pedals: Pedals | None = None
+        self,
+        now: float,
+        keys: Keys | None = None,
+        pedals: Pedals | None = None,
+        bends: ByChannel | None = None,
+        programs: ByChannel | None = None,
     ) -> list[Message]:
-        """Ends a gap. Give what the sender now has down, if known; a channel left out has none."""
-        self._now = max(self._now, self._relative(now))
-        self._arrived = self._newest = self._now
-        return self._close() + self._confirm(self._now, keys, pedals)
+        """Ends a gap. Give as much as is known of the sender's state, each part by channel.
+
+        Args:
+            now: The time.
+            keys: The pitches that are down, or `{pitch: velocity}`. All others are up.
+            pedals: `{controller: value}`, for any controller. A pedal that is left out is up.
+            bends: The pitch wheel, from -8192 to 8191. One that is left out is centred.
+            programs: The program, from 0.
+        """
+        state = SenderState.of(keys, pedals, bends, programs)
+        self._now = max(self._now, self._place(now, LONGEST_TICK_LAG))
+        self._end_gap(declared=True)
+        self._link.resume(self._now)
+        # The messages that follow may trail the receiver's clock a little.
+        played = self._port.confirm(state, self._now - TOLERANCE, self._now) if state else []
+        return played + self._play_until(self._now)
 
     def close(self) -> list[Message]:
-        """Releases every key and pedal, as at the end of a performance."""
-        played, self._arrived = self._close(), math.inf
-        return played + [off for each in self._channels.values() for off in each.silence(self._now)]
+        """Releases every key and pedal. Another performance may follow, on any clock."""
+        played = self._port.silence(self._now)
+        self._begin()
+        return played
 
-    def _relative(self, time: float) -> float:
-        if not math.isfinite(time):
-            raise UserError(f"the time is {time}; give seconds")
-        if self._start is None:
-            self._start = time
-        return round(time - self._start, 6)
+    def _place(self, time: float, longest_lag: float) -> float:
+        placed, jumped = self._time.place(time, longest_lag)
+        if jumped:
+            self._link.forget_holes()
+            self._filler.align(time - placed, self._port.instruments.values())
+        return placed
 
     def _feed(self, now: float) -> None:
-        self._fed, settled = now, math.floor(self._base.position(now - self._hindsight))
-        for channel in self._channels.values():
-            if channel.history:
-                channel.history.feed(settled)
+        self._fed, timeout = now, self._link.timeout
+        hindsight = max(HINDSIGHT, timeout if timeout < math.inf else 0)
+        self._filler.feed(self._port.instruments.values(), now - hindsight)
 
-    def _channel(self, number: int) -> Channel:
-        if number not in self._channels:
-            history = None
-            if self._predictor and number != DRUM_CHANNEL:
-                history = History(self._predictor, self._base)
-            self._channels[number] = Channel(number, history)
-        return self._channels[number]
-
-    def _arrive(self, time: float) -> list[Message]:
-        if not self._gap and time - max(self._newest, self._arrived) > self._timeout:
-            self._now = max(self._now, time)  # no tick fell in this gap
-            self._open(_Gap(self._newest, detected=True))
-        gap, played = self._gap, []
-        if gap and gap.is_ended_by(time, self._now):
+    def _arrive(self, time: float, heartbeat: bool) -> bool:
+        """Takes note of a packet, and returns whether it has ended a gap."""
+        if time > self._link.newest:
+            self._doubt(self._link.new_losses(time))  # for a caller that ticks only in gaps
+        if resumed := bool(self._gap and self._gap.is_ended_by(time, self._now)):
             self._now = max(self._now, time)
-            played = self._close()
-        self._arrived, self._newest = max(self._now, time), max(self._newest, time)
-        if time - self._fed > LONGEST_WAIT:  # for a caller that ticks only in gaps
+            self._end_gap(declared=False)
+        self._link.arrive(time, max(self._now, time), heartbeat)
+        if time - self._fed > LONGEST_WAIT:
             self._feed(time)
-        return played
+        return resumed
 
     def _open(self, gap: _Gap) -> None:
-        self._gap, self.predictions = gap, {}
-        for channel in self._channels.values():
-            channel.lose(gap.since, self._forecast(channel, gap.since))
+        self._gap = gap
+        forecasts = self._filler.forecast(self._port.instruments, gap.since, self._now)
+        self._port.lose(gap.since, forecasts)
 
-    def _forecast(self, channel: Channel, since: float) -> Forecast:
-        holding = Forecast(horizon=since + HOLD_SECONDS)
-        if not (self._predictor and (history := channel.history)):
-            return holding
-        history.lose(since)
-        history.feed(origin := history.origin(since))
-        resting = not channel.keys and since - channel.last_note > RESTING
-        if resting or (probabilities := history.predict()) is None:
-            return holding
-        self.predictions[channel.number] = probabilities
-        return self._plan(probabilities, origin, channel.keys, self._now)
+    def _end_gap(self, declared: bool) -> None:
+        """A timeout alone casts no doubt, since the packets may only have been delayed."""
+        gap, self._gap = self._gap, None
+        if gap is None:
+            return
+        self._port.resume(self._now)
+        self._filler.resume(self._port.instruments.values(), self._now)
+        if declared or not gap.detected:
+            self._link.skip_to(self._now)
+            self._doubt([Loss(gap.since, self._now)])
 
-    def _close(self) -> list[Message]:
-        if self._gap:
-            self._gap, self._recovered = None, self._now
-            for channel in self._channels.values():
-                channel.resume(self._now)
-                if channel.history:
-                    channel.history.resume(self._now)
-        return self._play_until(self._now)
-
-    def _confirm(self, now: float, keys: Keys | None, pedals: Pedals | None) -> list[Message]:
-        played = []
-        for number in sorted({*self._channels, *(keys or ()), *(pedals or ())}):
-            channel = self._channel(number)
-            if pedals is not None:
-                played += channel.confirm_pedals(pedals.get(number, {}), now)
-            if keys is not None:
-                down = keys.get(number, ())
-                known = down if isinstance(down, Mapping) else dict.fromkeys(down)
-                played += channel.confirm_keys(known, now, strike=number != DRUM_CHANNEL)
-        return played
+    def _doubt(self, losses: list[Loss]) -> None:
+        for loss in losses:
+            self._link.losses.append(loss)
+            self._port.doubt(loss, self._now)
 
     def _play_until(self, now: float) -> list[Message]:
         due = round(now, 6) + 1e-6  # `next_due` itself must not fall short through rounding
-        return [message for channel in self._channels.values() for message in channel.tick(due)]
+        self._doubt(self._link.new_losses(due))
+        return self._port.tick(due)

@@ -1,11 +1,11 @@
-"""From a channel's history to what it plays in a gap."""
+"""From an instrument's history to what it plays in a gap."""
 
 from collections.abc import Collection
 
 import numpy as np
 from jaxtyping import Float
 
-from nmp_jax.streaming.channel import Forecast, Strike
+from nmp_jax.streaming.instrument import Forecast, Strike
 from nmp_jax.streaming.predictor import Predictor
 from nmp_jax.streaming.time_bases import TimeBase
 from nmp_jax.tasks.gap_filling.plan import HELD, plan_notes
@@ -31,6 +31,4 @@ def forecast(
         else:
             times = base.seconds(origin + start), base.seconds(origin + end)
             strikes.append(Strike(times[0], lowest + key, times[1], min(1, 1.5 - start / window)))
-    steps = np.array([base.seconds(origin + step) for step in range(window + 1)])
-    stays = {pitch: np.insert(probabilities[:, pitch - lowest], 0, 1) for pitch in ends}
-    return Forecast(float(steps[-1]), ends, strikes, steps, stays)
+    return Forecast(base.seconds(origin + window), ends, strikes)

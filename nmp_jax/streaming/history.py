@@ -1,4 +1,4 @@
-"""What one channel has sounded, turned into rows of a roll and fed to the model."""
+"""What one instrument has sounded, turned into rows of a roll and fed to the model."""
 
 import dataclasses
 import math

@@ -15,6 +15,7 @@ from data_pipeline.clock import Gaps
 MAX_TRACE_BYTES = 64 << 20  # ten hours of 1 ms packets, without separators
 MOST_PACKETS = 50_000_000
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's errors start with # too
+_EMPTY_CELL = re.compile(r"(^|[,;|])\s*[,;|]")
 
 
 def listed_gaps(listed: str | Iterable[Sequence[float]]) -> Gaps:
@@ -95,7 +96,8 @@ def read_trace(path: Path) -> Bool[np.ndarray, "packets"]:
     digits = []
     for number, line in enumerate(text.splitlines(), 1):
         cells = _COMMENT.sub("", line)
-        if re.search(r"(^|[,;|])\s*[,;|].*\d", cells):
+        empty = _EMPTY_CELL.search(cells)
+        if empty and re.search(r"\d", cells[empty.end() :]):  # trailing ones are only padding
             raise UserError(f"{path} has an empty cell in line {number}; fill it with 0 or 1")
         for word in re.findall(r'[^\s,;|"\[\]]+', cells):
             if not (found := re.fullmatch(r"([01]+)|([01])(?:\.0*)?(?:[eE]\+?0+)?", word)):
@@ -110,8 +112,13 @@ def read_trace(path: Path) -> Bool[np.ndarray, "packets"]:
 
 
 def packet_count(seconds: float, packet_ms: float) -> int:
-    if not 0 < packet_ms < math.inf or 1000 * seconds / packet_ms > MOST_PACKETS:
+    if not 0 < packet_ms < math.inf:
         raise UserError(f"packet_ms is {packet_ms}; give a packet's length, such as 20")
+    if 1000 * seconds / packet_ms > MOST_PACKETS:
+        raise UserError(
+            f"{seconds:,.0f} s of music make over {MOST_PACKETS:,} packets of {packet_ms:g} ms; "
+            "give a longer --packet_ms, or list the gaps with --gaps"
+        )
     return int(1000 * seconds / packet_ms) + 1
 
 

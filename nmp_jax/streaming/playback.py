@@ -3,16 +3,24 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Int
 from mido import Message
 
+from data_pipeline.channels import ChannelLayout, Scope, scope_of
 from data_pipeline.clock import Gaps
 from data_pipeline.events import META, SYSEX, Events
+from data_pipeline.notes import UNCLOSED, pair_notes
+from data_pipeline.routing import Routing
 from data_pipeline.splicing import Placed, splice
 from data_pipeline.timing import beats_and_seconds, tempo_map, tick_finder
-from nmp_jax.streaming.channel import ALL_NOTES_OFF, PEDALS, RESET_CONTROLLERS, is_strike
-from nmp_jax.streaming.concealer import LONGEST_WAIT, Concealer, Keys, Pedals
+from nmp_jax.streaming.concealer import LONGEST_WAIT, Concealer
+from nmp_jax.streaming.filler import DORMANT
+from nmp_jax.streaming.journal import Journal
+from nmp_jax.streaming.keys import is_strike
+from nmp_jax.streaming.port import NOTE_TYPES
 from nmp_jax.streaming.time_bases import TempoMap
 
 _NO_PITCH = -128  # further from any pitch than the others are
@@ -34,63 +42,63 @@ def play(
     Args:
         events: What the sender plays.
         gaps: When the link is down.
-        concealer: A new one.
+        concealer: A new one. It takes the first port, and each other port gets one like it.
         detection: Seconds from the start of a gap until the concealer is told.
-        keys_known: Whether it is told at each gap's end which keys and pedals are down.
+        keys_known: Whether the link has a journal, which gives the sender's state as a gap ends.
     """
-    receiver, sender = _Receiver(concealer, tick_finder(events)), _Sender()
-    order = events.tick.argsort(kind="stable")
+    routing, tick_at = Routing(events), tick_finder(events)
+    order = _sending_order(events, routing)
     seconds = beats_and_seconds(events, events.tick[order])[1].round(6)
-    ahead = deque(gaps.round(6).tolist())
+    ahead, placed = deque(gaps.round(6).tolist()), list[Placed]()
+    ports = routing.port(order)
+    receivers = {
+        port: _Receiver(concealer.for_another_port() if port else concealer, port, tick_at, placed)
+        for port in np.unique(ports).tolist()
+    }
+    journals = {port: Journal() for port in receivers}
 
     def pass_gaps(until: float) -> None:
         while ahead and ahead[0][1] <= until:
             start, end = ahead.popleft()
-            known = (sender.keys(), sender.pedals()) if keys_known else (None, None)
-            receiver.miss(start, min(start + detection, end), end, *known)
+            for port, receiver in receivers.items():
+                journal = journals[port] if keys_known else Journal()
+                state = journal.state() if keys_known else {}
+                receiver.miss(start, min(start + detection, end), end, journal.take_missed(), state)
 
-    for index, time in zip(order.tolist(), seconds.tolist(), strict=True):
+    columns = order, ports, seconds, events.track[order], events.tick[order]
+    for sent, index, port, time, track, tick in zip(
+        events.messages(order), *(column.tolist() for column in columns), strict=True
+    ):
         pass_gaps(time)
-        event = Placed(int(events.track[index]), int(events.tick[index]), events.content(index))
+        event = Placed(track, tick, sent if sent[0] != SYSEX else events.content(index), port)
         arrives = not ahead or time < ahead[0][0]
-        if event.content[0] < SYSEX:
-            sender.send(message := Message.from_bytes(event.content))
+        if message := _to_message(sent):
+            journals[port].send(message, None if arrives else event)
             if arrives:
-                receiver.receive(message, time, event)
-        elif arrives or event.content[0] == META:
-            receiver.placed.append(event)
+                receivers[port].receive(message, time, event)
+        elif arrives or sent[0] == META:
+            placed.append(event)
     pass_gaps(math.inf)
-    receiver.finish()
-    return splice(events, receiver.placed)
+    for receiver in receivers.values():
+        receiver.finish(int(events.track_end.max(initial=0)))
+    return splice(events, placed)
 
 
-class _Sender:
-    """What is down at the far end."""
+def _sending_order(events: Events, routing: Routing) -> Int[np.ndarray, "E"]:
+    """Where a file lists a note's off before its on, the off is sent just after the on."""
+    on, off = pair_notes(events, routing)
+    rank = routing.rank.astype(float)
+    early = (off != UNCLOSED) & (rank[off] < rank[on])
+    rank[off[early]] = rank[on[early]] + 0.5
+    return rank.argsort()
 
-    def __init__(self) -> None:
-        self._keys: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        self._pedals: dict[int, dict[int, int]] = defaultdict(dict)
 
-    def send(self, message: Message) -> None:
-        if is_strike(message):
-            self._keys[message.channel][message.note].append(message.velocity)
-        elif hasattr(message, "velocity"):
-            del self._keys[message.channel][message.note][:1]
-        elif message.is_cc() and message.control in PEDALS:
-            self._pedals[message.channel][message.control] = message.value
-        elif message.is_cc() and message.control in ALL_NOTES_OFF:
-            self._keys[message.channel].clear()
-        elif message.is_cc(RESET_CONTROLLERS):
-            self._pedals[message.channel].clear()
-
-    def keys(self) -> Keys:
-        return {
-            channel: {pitch: velocities[-1] for pitch, velocities in keys.items() if velocities}
-            for channel, keys in self._keys.items()
-        }
-
-    def pedals(self) -> Pedals:
-        return self._pedals
+def _to_message(sent: bytes) -> Message | None:
+    """Meta events and fragments of system exclusives are no messages."""
+    try:
+        return Message.from_bytes(sent) if sent[0] <= SYSEX else None
+    except ValueError:
+        return None
 
 
 class _Open(NamedTuple):
@@ -101,50 +109,73 @@ class _Open(NamedTuple):
 
 
 class _Receiver:
-    """Puts the concealer's messages on tracks, and each note's end on that of its start."""
+    """Puts one port's messages on tracks, and each note's end on that of its start."""
 
-    def __init__(self, concealer: Concealer, tick_at: Callable[[float], int]) -> None:
-        self._concealer, self._tick_at, self._now = concealer, tick_at, 0.0
-        self.placed: list[Placed] = []
-        self._has_lost = False
+    def __init__(
+        self, concealer: Concealer, port: int, tick_at: Callable[[float], int], placed: list[Placed]
+    ) -> None:
+        self._concealer, self._port, self._tick_at, self._placed = concealer, port, tick_at, placed
+        self._now = self._last_message = 0.0
+        self._has_lost, self._layout = False, ChannelLayout()
         self._open: dict[tuple[int, int], list[_Open]] = defaultdict(list)
         self._tracks: dict[int, dict[int, int]] = defaultdict(dict)  # by channel and pitch
         concealer.tick(0.0)
 
     def wait(self, until: float) -> None:
-        """Ticks whenever something is due, and often enough for the model to keep up."""
-        while (due := min(self._concealer.next_due, self._now + LONGEST_WAIT)) < until:
+        """Ticks whenever something is due, and while there is music for the model to follow."""
+        while True:
+            idle = self._now - self._last_message > DORMANT
+            due = min(self._concealer.next_due, math.inf if idle else self._now + LONGEST_WAIT)
+            if due >= until:
+                return
             self._tick(due)
 
-    def finish(self) -> None:
+    def finish(self, last_tick: int) -> None:
+        """What is still in doubt when the file ends is released there."""
         while (due := self._concealer.next_due) < math.inf:
-            self._tick(due)
+            self._add(self._concealer.tick(due), min(self._tick_at(due), last_tick))
 
     def miss(
-        self, start: float, told: float, end: float, keys: Keys | None, pedals: Pedals | None
+        self,
+        start: float,
+        told: float,
+        end: float,
+        recovered: list[tuple[Message, Placed]],
+        state: dict[str, Any],
     ) -> None:
         self.wait(told)
         self._tick(told)
         self._concealer.lose(start)
         self.wait(end)
-        self._now, self._has_lost = end, True
-        self._add(self._concealer.resume(end, keys, pedals), self._tick_at(end))
+        self._now, self._has_lost, tick = end, True, self._tick_at(end)
+        for message, event in recovered:
+            self.receive(message, end, event._replace(tick=tick))
+        self._add(self._concealer.resume(end, **state), tick)
 
     def receive(self, message: Message, time: float, event: Placed) -> None:
         self.wait(time)
-        self._tracks[message.channel].setdefault(_NO_PITCH, event.track)
-        ours = [each for each in self._concealer.receive(message, time) if each is not message]
+        self._last_message = time
+        if hasattr(message, "channel"):
+            self._tracks[message.channel].setdefault(_NO_PITCH, event.track)
+        played = self._concealer.receive(message, time, unique=True)
         # A player may take another track's note-off after this tick's note-on.
-        self._add(ours, event.tick, before_track=event.track)
-        self.placed.append(event)
+        self._add([each for each in played if each is not message], event.tick, event.track)
+        self._placed.append(event)
         if is_strike(message):
             self._opened(message, _Open(event.track, event.tick))
-        elif (
-            (note := self._closed(message, event.track))
-            and self._has_lost
-            and note.track != event.track
-        ):
-            self.placed.append(event._replace(track=note.track))
+        elif message.type not in NOTE_TYPES:
+            self._follow(bytes(message.bytes()))
+        else:
+            note = self._closed(message, event.track)
+            if note and note.track != event.track and self._has_lost:
+                self._placed.append(event._replace(track=note.track))
+
+    def _follow(self, sent: bytes) -> None:
+        if scope_of(sent) in (Scope.NOTES, Scope.EVERYTHING):
+            reached = self._layout.reach(sent)
+            for key in [key for key in self._open if key[0] in reached]:
+                del self._open[key]
+        self._layout.read(sent)
 
     def _tick(self, now: float) -> None:
         self._now = max(self._now, now)
@@ -153,15 +184,17 @@ class _Receiver:
 
     def _add(self, messages: Iterable[Message], tick: int, before_track: int | None = None) -> None:
         for message in messages:
-            tracks, pitch = self._tracks[message.channel], getattr(message, "note", 0)
-            nearest = min(tracks, key=lambda other: abs(other - pitch), default=None)
-            track, when = 0 if nearest is None else tracks[nearest], tick
+            track, when = self._nearest_track(message), tick
             if is_strike(message):
                 self._opened(message, _Open(track, tick))
-            elif note := self._closed(message, track):
+            elif message.type in NOTE_TYPES and (note := self._closed(message, track)):
                 sooner = before_track not in (None, note.track)
                 track, when = note.track, max(note.tick, tick - sooner)
-            self.placed.append(Placed(track, when, bytes(message.bytes())))
+            self._placed.append(Placed(track, when, bytes(message.bytes()), self._port))
+
+    def _nearest_track(self, message: Message) -> int:
+        tracks, pitch = self._tracks[message.channel], getattr(message, "note", 0)
+        return tracks[min(tracks, key=lambda other: abs(other - pitch))] if tracks else 0
 
     def _opened(self, message: Message, note: _Open) -> None:
         self._open[message.channel, message.note].append(note)
@@ -169,8 +202,6 @@ class _Receiver:
 
     def _closed(self, message: Message, track: int) -> _Open | None:
         """The note that a note-off ends: the oldest on its own track, or else on any."""
-        if not (
-            hasattr(message, "velocity") and (notes := self._open[message.channel, message.note])
-        ):
+        if not (notes := self._open[message.channel, message.note]):
             return None
         return notes.pop(next((i for i, note in enumerate(notes) if note.track == track), 0))

@@ -43,13 +43,13 @@ class Clock:
 class BeatGrid:
     """Rounds notes as `to_roll` does."""
 
-    def __init__(self, settings: RollSettings, tempo_map: TempoMap) -> None:
+    def __init__(self, settings: RollSettings, tempo_map: TempoMap, first_beat: float = 0) -> None:
         times, tempi = np.array(tempo_map, float).reshape(-1, 2).T
         if not (
             len(times) and (np.diff(times) >= 0).all() and ((tempi > 0) & (tempi < np.inf)).all()
         ):
             raise UserError("tempo_map should list (seconds, beats a minute), in order of time")
-        self._settings, self._times = settings, times - times[0]
+        self._settings, self._times = settings, times - times[0] + first_beat
         self._rates = tempi / 60 * settings.steps_per_beat / settings.downsample
         self._steps = np.append(0, (np.diff(times) * self._rates[:-1]).cumsum())
 
@@ -71,3 +71,29 @@ class BeatGrid:
 
     def _fine(self, seconds: float) -> int:
         return math.floor(round(self.position(seconds) * self._settings.downsample, 6) + 0.5)
+
+
+class StreamTime:
+    """Turns the caller's times into seconds from the stream's start, whatever its clock does.
+
+    If that clock jumps back, because it was restarted or an earlier time was a mistake, the stream
+    goes on from where it was.
+
+    Attributes:
+        origin: The caller's time at the stream's start, as of the latest jump.
+    """
+
+    def __init__(self, origin: float | None) -> None:
+        self.origin, self._latest = origin, -math.inf
+
+    def place(self, time: float, longest_lag: float) -> tuple[float, bool]:
+        """Returns the stream's time, and whether it lagged so far that the clock has jumped."""
+        if not math.isfinite(time):
+            raise UserError(f"the time is {time}; give seconds")
+        if self.origin is None:
+            self.origin = time
+        placed = round(float(time - self.origin), 6)
+        if jumped := self._latest - placed > longest_lag:
+            self.origin, placed = time - self._latest, self._latest
+        self._latest = max(self._latest, placed)
+        return placed, jumped

@@ -8,7 +8,6 @@ from mido import Message
 
 from data_pipeline import UserError, load_corpus
 from nmp_jax import Concealer
-from nmp_jax.streaming.channel import Channel, Forecast
 from nmp_jax.tasks import make_task
 from tests.streaming.music import (
     FIGURE,
@@ -151,15 +150,6 @@ def test_known_keys_and_pedals_are_put_right_when_a_gap_ends():
     assert played == [pedal(0), off(60), on(67, 50), off(40, 1), on(50, 99, 2)]
     assert concealer.tick(100.0) == []  # what was confirmed is not cut short
     assert concealer.close() == [off(64), off(67), off(50, 2)]
-
-
-@pytest.mark.parametrize(("gap_ends", "released"), [(0.02, 4.0), (0.3, 0.9), (0.45, 0.6)])
-def test_a_key_in_doubt_stays_until_its_release_was_more_likely_lost(gap_ends, released):
-    channel, times = Channel(0, None), np.array([0, 0.3, 0.6, 0.9])
-    channel.receive(on(60), -1.0, late=False)
-    channel.lose(0.0, Forecast(0.9, {60: 0.75}, (), times, {60: np.array([1, 0.7, 0.35, 0.2])}))
-    channel.resume(gap_ends)
-    assert channel.next_due == released and channel.tick(released) == [off(60)]
 
 
 @pytest.mark.parametrize("name", ["live", "thesis_lstm"])

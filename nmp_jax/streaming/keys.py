@@ -1,0 +1,210 @@
+"""One key of an instrument at the receiver, whose messages may come late, twice or never.
+
+A synthesiser may stack a voice for each note-on of a key, and end one, the oldest, for each
+note-off. So this counts voices, and sends a note-off for each.
+"""
+
+import dataclasses
+import math
+from collections import deque
+
+from mido import Message
+
+from nmp_jax.streaming.doubt import LONGEST_DOUBT, TOLERANCE, Doubt, LengthStatistics
+from nmp_jax.streaming.link import Arrival
+from nmp_jax.streaming.sender_state import KeyDown
+
+MOST_STACKED = 32  # voices of one key that are counted; some drum pads send no note-offs
+_REMEMBERED_OFFS = 8
+
+
+@dataclasses.dataclass(eq=False)
+class Voice:
+    channel: int  # on which it sounds
+    owner: int | None  # the channel on which the sender plays it; None for a guess
+    velocity: int
+    doubt: Doubt
+    stands_in: bool = False  # struck by the concealer, for a note-on that may yet come
+    planned: float = math.inf  # when a gap's plan releases it
+    spared: float = -math.inf  # until when no guess may take its key
+
+    @property
+    def start(self) -> float:
+        return self.doubt.start
+
+    @property
+    def sent_on(self) -> int:
+        return self.channel if self.owner is None else self.owner
+
+    @property
+    def due(self) -> float:
+        return min(self.planned, self.doubt.due)
+
+
+class KeyStatistics(LengthStatistics):
+    """Also counts how often an instrument strikes a key that is already down."""
+
+    strikes = stacked = 0
+
+
+class Key:
+    """Each method that returns messages has already counted them as played."""
+
+    def __init__(self, pitch: int, statistics: KeyStatistics) -> None:
+        self.pitch, self._statistics = pitch, statistics
+        self.voices: list[Voice] = []  # oldest first
+        self.struck = -math.inf  # most recently, by the sender or by us
+        self.covered = -math.inf  # we have stood in for its note-ons before this time
+        # The time and channel of each note-off, and the start of the voice that it ended, if any.
+        self._offs: deque[tuple[float, int, float]] = deque(maxlen=_REMEMBERED_OFFS)
+        self._cut: float | None = None  # the start of a note that we ended before its sender did
+
+    def note_on(self, message: Message, arrival: Arrival, known_up: float) -> list[Message]:
+        """`known_up` is a later time at which the sender has said that the key was up."""
+        time, channel = arrival.time, message.channel
+        if time < self.covered:
+            self._adopt(channel, arrival)
+            return []
+        ended = min(known_up, self._take_early_off(time, channel))
+        overtaken = time <= self.struck or ended < math.inf
+        if (overtaken and not arrival.prompt) or (ended < math.inf and self.voices):
+            return []
+        played = self._make_room(time)
+        voice = Voice(channel, channel, message.velocity, Doubt(self._statistics, time))
+        for off, its_channel, start in self._offs:  # one that ended an older voice may be its own
+            if its_channel == channel and start <= time < off:
+                voice.doubt.clear(min(start, voice.doubt.since))
+        self._expose(voice, arrival)
+        if ended < math.inf:  # its end has overtaken it, so it is played late but whole
+            voice.doubt.limit(arrival.now + ended - time, arrival.now)
+        self._add(voice)
+        return [*played, message]
+
+    def note_off(self, message: Message, arrival: Arrival) -> list[Message]:
+        channel = message.channel
+        time = self._reorder_offs(arrival.time, channel)
+        own = [voice for voice in self.voices if voice.owner in (channel, None)]
+        if own and own[0].start <= time + (TOLERANCE if own[0].owner is None else 0):
+            return self._end(own, message, time, arrival.now)
+        self._offs.append((time, channel, math.inf))
+        if self._cut is not None:  # or the statistics would hold only the notes that we let be
+            self._statistics.add(time - self._cut)
+            self._cut = None
+        for voice in own:  # it belongs to an earlier note, unless we have the start wrong
+            if voice.stands_in:
+                voice.doubt.limit(time + LONGEST_DOUBT, arrival.now)
+        return [] if own else [message]
+
+    def is_duplicate(self, message: Message, time: float, now: float, sure: bool) -> bool:
+        """Decides on a message that has come before, in a way that leaves nothing hanging."""
+        own = [voice for voice in self.voices if voice.owner == message.channel]
+        its_own = [voice for voice in own if voice.start == time]
+        if is_strike(message):
+            for voice in its_own:
+                if voice.planned == time + TOLERANCE:  # the rest of the packet below has come
+                    voice.planned = math.inf
+            return sure or any(voice.velocity == message.velocity for voice in its_own)
+        if sure and own and own[0].start < time:  # in case it is the end of a doubled key after all
+            own[0].doubt.limit(time + LONGEST_DOUBT, now)
+        elif not sure and own[:1] == its_own != []:
+            # Either a packet's off and on are coming again, or this ends a note of no length.
+            own[0].planned = time + TOLERANCE
+            return True
+        return sure
+
+    def strike(self, voice: Voice, now: float) -> list[Message]:
+        """Plays a note that the sender's messages have not."""
+        self._add(voice)
+        self.struck = max(self.struck, now)
+        return [Message("note_on", channel=voice.channel, note=self.pitch, velocity=voice.velocity)]
+
+    def release(self, voices: list[Voice]) -> list[Message]:
+        """Ends some voices by the concealer's own decision."""
+        for voice in voices:
+            self.voices.remove(voice)
+            self._cut = self._cut if voice.stands_in else voice.start
+        return [Message("note_off", channel=voice.channel, note=self.pitch) for voice in voices]
+
+    def confirm(self, down: dict[int, KeyDown], time: float) -> list[Message]:
+        """Keeps the voices that the sender has, by channel, at that time, and ends the others."""
+        for guess in [voice for voice in self.voices if voice.owner is None]:
+            guess.owner = guess.channel if guess.channel in down else next(iter(down), None)
+            guess.doubt.start = min(guess.start, time)
+        kept = []
+        for channel, (velocities, counted) in down.items():
+            own = [voice for voice in self.voices if voice.owner == channel]
+            own = own[-len(velocities) :] if counted else own
+            for voice in own:
+                voice.planned, voice.stands_in = math.inf, voice.stands_in and not counted
+                # Without a count, one voice of a doubled key may still be a voice too many.
+                (voice.doubt.clear if counted or len(own) == 1 else voice.doubt.suspend)(time)
+            kept += own
+        return self.release([voice for voice in self.voices if voice not in kept])
+
+    def _add(self, voice: Voice) -> None:
+        self.voices.append(voice)
+        self.voices.sort(key=lambda each: each.start)
+        del self.voices[:-MOST_STACKED]
+        self.struck, self._cut = max(self.struck, voice.start), None
+
+    def _end(self, own: list[Voice], message: Message, time: float, now: float) -> list[Message]:
+        self.voices.remove(voice := own[0])
+        self._offs.append((time, message.channel, voice.start))
+        self.covered = min(self.covered, time) if not voice.stands_in else self.covered
+        if not voice.stands_in:
+            self._statistics.add(time - voice.start)
+        if len(own) > 1:
+            own[1].doubt.inherit(voice.doubt, now)
+            if own[1].start - voice.start <= TOLERANCE and own[1].velocity == voice.velocity:
+                own[1].doubt.limit(time + LONGEST_DOUBT, now)  # a duplicate with another time?
+        return [
+            message if voice.channel == message.channel else message.copy(channel=voice.channel)
+        ]
+
+    def _make_room(self, time: float) -> list[Message]:
+        """A new strike ends our own voices, and those in doubt unless keys are often doubled."""
+        statistics = self._statistics
+        statistics.strikes += 1
+        doubled = statistics.stacked / statistics.strikes
+        over = [v for v in self.voices if v.stands_in or v.doubt.is_settled_by(doubled, time)]
+        played = self.release(over)
+        statistics.stacked += any(voice.due == math.inf for voice in self.voices)
+        return played
+
+    def _adopt(self, channel: int, arrival: Arrival) -> None:
+        """The note-on that a voice stands in for has come, so its note-off may come too."""
+        for voice in self.voices:
+            if voice.stands_in and (
+                voice.owner is not None or voice.start <= arrival.time + TOLERANCE
+            ):
+                if voice.owner is None:
+                    voice.owner, voice.doubt = channel, Doubt(self._statistics, arrival.time)
+                    ended = self._take_early_off(arrival.time, channel)
+                    self._expose(voice, arrival)
+                    voice.planned = min(voice.planned, ended)
+                voice.stands_in = False
+
+    def _expose(self, voice: Voice, arrival: Arrival) -> None:
+        """What follows a late note-on may be lost already."""
+        voice.planned = arrival.held_until
+        for loss in arrival.losses_after(voice.doubt.since):
+            voice.doubt.add(loss, arrival.now)
+
+    def _take_early_off(self, time: float, channel: int) -> float:
+        """The time of a note-off that came before its note-on of this time; infinite if none."""
+        early = [off for off in self._offs if off[0] > time and off[1:] == (channel, math.inf)]
+        if not early:
+            return math.inf
+        self._offs.remove(min(early))
+        return min(early)[0]
+
+    def _reorder_offs(self, time: float, channel: int) -> float:
+        """Swaps an overtaken note-off with any that has ended its voice. Returns the one left."""
+        for index, (off, its_channel, start) in enumerate([*self._offs]):
+            if its_channel == channel and start <= time < off:
+                self._offs[index], time = (time, channel, start), off
+        return time
+
+
+def is_strike(message: Message) -> bool:
+    return message.type == "note_on" and message.velocity > 0

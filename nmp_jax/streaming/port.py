@@ -1,0 +1,187 @@
+"""The 16 channels at the receiver, grouped into instruments by `data_pipeline.channels`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from mido import Message
+
+from data_pipeline.channels import CHANNELS, ChannelLayout, Scope, scope_of
+from nmp_jax.streaming.controls import AFTER_RESET, Controls, control_of
+from nmp_jax.streaming.doubt import TOLERANCE, Loss
+from nmp_jax.streaming.history import History
+from nmp_jax.streaming.instrument import Forecast, Instrument
+from nmp_jax.streaming.keys import Voice, is_strike
+from nmp_jax.streaming.link import Arrival
+from nmp_jax.streaming.sender_state import WHEEL, KeyDown, SenderState
+
+NOTE_TYPES = ("note_on", "note_off")
+
+
+class Port:
+    """Keeps the state of the synthesiser. Each method returns the messages to play on it.
+
+    Attributes:
+        instruments: By their channel, which for an MPE zone is its manager's.
+    """
+
+    def __init__(self, layout: ChannelLayout, new_history: Callable[[], History | None]) -> None:
+        self._layout, self._new_history = layout, new_history
+        self.instruments: dict[int, Instrument] = {}
+        self._controls: dict[int, Controls] = {}
+        self._numbers = [layout.instrument(channel) for channel in range(CHANNELS)]
+        self._cleared = [-math.inf] * CHANNELS  # the time of each one's latest all-notes-off
+
+    @property
+    def next_due(self) -> float:
+        parts: list[Instrument | Controls] = [*self.instruments.values(), *self._controls.values()]
+        return min([part.next_due for part in parts], default=math.inf)
+
+    def receive(self, message: Message, content: bytes, arrival: Arrival) -> list[Message]:
+        if message.type in NOTE_TYPES:
+            if is_strike(message) and arrival.time < self._cleared[message.channel]:
+                return []
+            return self._instrument(message.channel).receive(message, arrival)
+        if scope := scope_of(content):
+            played = self._obey(scope, self._layout.reach(content), arrival.time)
+            if played is not None:
+                return played
+        elif (control := control_of(message)) and not self._of(message.channel).receive(
+            *control, arrival
+        ):
+            return []
+        self._follow_layout(content, arrival.time)
+        return [message]
+
+    def is_duplicate(self, message: Message, time: float, now: float, sure: bool) -> bool:
+        """Decides on a message that has come before. Only a note does harm if played again."""
+        if message.type not in NOTE_TYPES:
+            return sure
+        return self._instrument(message.channel).is_duplicate(message, time, now, sure)
+
+    def tick(self, now: float) -> list[Message]:
+        played = []
+        for number, instrument in self.instruments.items():
+            for message in instrument.tick(now):
+                if is_strike(message) and message.channel != number:
+                    played += self._of(message.channel).release([WHEEL])  # its last note's bend
+                played.append(message)
+        return played + [message for each in self._controls.values() for message in each.tick(now)]
+
+    def lose(self, since: float, forecasts: Mapping[int, Forecast]) -> None:
+        for number, instrument in self.instruments.items():
+            instrument.lose(since, forecasts[number])
+        for channel, controls in self._controls.items():
+            controls.plan(forecasts[self._numbers[channel]].horizon)
+
+    def resume(self, now: float) -> None:
+        for instrument in self.instruments.values():
+            instrument.resume(now)
+        for controls in self._controls.values():
+            controls.plan(math.inf)
+
+    def doubt(self, loss: Loss, now: float) -> None:
+        for instrument in self.instruments.values():
+            instrument.doubt(loss, now)
+        for controls in self._controls.values():
+            controls.doubt(loss, now)
+
+    def confirm(self, state: SenderState, time: float, now: float) -> list[Message]:
+        """Brings the synthesiser to the state that the sender has had from `time` to `now`."""
+        channels = sorted({*self._controls, *state.controls, *(state.keys or ())})
+        for channel in channels:
+            self._of(channel)
+        played = []
+        for number in sorted(self.instruments):
+            own = [channel for channel in channels if self._numbers[channel] == number]
+            played += self._confirm(self.instruments[number], own, state, time, now)
+        return played
+
+    def silence(self, now: float) -> list[Message]:
+        offs = [each.release(lambda _: True, now) for each in self.instruments.values()]
+        rests = [each.release() for each in self._controls.values()]
+        return [message for messages in offs + rests for message in messages]
+
+    def _confirm(
+        self,
+        instrument: Instrument,
+        channels: Sequence[int],
+        state: SenderState,
+        time: float,
+        now: float,
+    ) -> list[Message]:
+        """Keys come up before a pedal goes down, which would catch them, and are struck last."""
+        values = {self._of(channel): state.controls_of(channel) for channel in channels}
+        down: dict[int, dict[int, KeyDown]] = {}
+        for channel in channels:
+            for pitch, key in (state.keys or {}).get(channel, {}).items():
+                down.setdefault(pitch, {})[channel] = key
+        played = []
+        for controls, wanted in values.items():
+            played += controls.confirm(controls.lifted_pedals(wanted), time)
+        if state.keys is not None:
+            played += instrument.confirm(down, time)
+            for voice in instrument.voices():
+                for channel in {voice.channel, self._numbers[voice.channel]}:
+                    self._of(channel).vouch_for_bend(voice.start, time)
+        for controls, wanted in values.items():
+            for message in controls.confirm(wanted, time):
+                self._follow_layout(bytes(message.bytes()), now)
+                played.append(message)
+        return played + instrument.strike_missing(down, time, now)
+
+    def _obey(self, scope: Scope, channels: Sequence[int], time: float) -> list[Message] | None:
+        """Carries out a command. Returns None if it can be played as it is.
+
+        A late one would also undo what has overtaken it, so single messages take its place.
+        """
+
+        def is_older(voice: Voice) -> bool:
+            slack = TOLERANCE if voice.owner is None else 0
+            return voice.sent_on in channels and voice.start <= time + slack
+
+        played, is_late = [], False
+        if scope != Scope.CONTROLLERS:
+            for instrument in self.instruments.values():
+                played += instrument.release(is_older, time)
+                is_late |= any(voice.sent_on in channels for voice in instrument.voices())
+            for channel in channels:
+                self._cleared[channel] = max(self._cleared[channel], time)
+            if scope == Scope.NOTES and any(off.channel not in channels for off in played):
+                is_late = True  # a note that we struck sounds on another channel of its zone
+        if scope != Scope.NOTES:
+            among = AFTER_RESET if scope == Scope.CONTROLLERS else None
+            # A reset of everything does not bring all 16 channels into use.
+            reached = [self._of(each) for each in channels if among or each in self._controls]
+            is_late |= any(controls.changed_after(time, among) for controls in reached)
+            for controls in reached:
+                played += controls.reset(time)
+                if scope == Scope.EVERYTHING and not is_late:
+                    controls.forget(time)
+        return played if is_late else None
+
+    def _follow_layout(self, content: bytes, time: float) -> None:
+        if not self._layout.read(content):
+            return
+        before, self._numbers = self._numbers, [*map(self._layout.instrument, range(CHANNELS))]
+        for channel, number in enumerate(before):
+            if number != self._numbers[channel] and number in self.instruments:
+                self.instruments[number].hand_over(channel, self._instrument(channel), time)
+        for number, instrument in self.instruments.items():
+            instrument.channels = self._free_channels(number)
+
+    def _free_channels(self, number: int) -> Sequence[int]:
+        """Those on which the concealer may strike an instrument's notes."""
+        if self._layout.is_drums(number) or self._numbers[number] != number:
+            return ()
+        return self._layout.members(number) or (number,)
+
+    def _instrument(self, channel: int) -> Instrument:
+        if (number := self._numbers[channel]) not in self.instruments:
+            self.instruments[number] = Instrument(self._free_channels(number), self._new_history())
+        return self.instruments[number]
+
+    def _of(self, channel: int) -> Controls:
+        if channel not in self._controls:
+            self._instrument(channel)
+            self._controls[channel] = Controls(channel)
+        return self._controls[channel]
