@@ -1,10 +1,10 @@
 """Streams of messages, and a synthesiser's view of them."""
 
-from collections import Counter
-
 import mido
 import numpy as np
 from mido import Message
+
+from tests.streaming.synthesiser import Synthesiser
 
 FIGURE = (48, 55, 64, 67, 72, 67, 64, 55)
 
@@ -17,8 +17,18 @@ def off(note, channel=0):
     return Message("note_off", note=note, channel=channel)
 
 
+def control(number, value, channel=0):
+    return Message("control_change", control=number, value=value, channel=channel)
+
+
 def pedal(value, channel=0):
-    return Message("control_change", control=64, value=value, channel=channel)
+    return control(64, value, channel)
+
+
+def mpe(stream):
+    """Makes a zone of all channels, and gives each pair of an on and an off the next of them."""
+    setup = [(0.0, control(number, value)) for number, value in [(101, 0), (100, 6), (6, 15)]]
+    return setup + [(t, m.copy(channel=1 + i // 2 % 15)) for i, (t, m) in enumerate(stream)]
 
 
 def ostinato(seconds, channel=0, velocity=70, shift=0):
@@ -56,16 +66,7 @@ def strikes(played):
 
 
 def left_hanging(played):
-    engaged = Counter()
-    for _, message in played:
-        if message.type in ("note_on", "note_off"):
-            key, struck = (message.channel, message.note), strikes([(0, message)])
-            engaged[key] = max(0, engaged[key] + (1 if struck else -1))
-        elif message.type == "pitchwheel":
-            engaged[message.channel, "wheel"] = abs(message.pitch)
-        elif message.is_cc(64):
-            engaged[message.channel, "pedal"] = message.value
-    return [*+engaged]
+    return Synthesiser(played).hanging()
 
 
 def drive(concealer, stream, until, gaps=(), start=0.0, **known):

@@ -5,13 +5,24 @@ import mido
 import numpy as np
 import pytest
 
-from data_pipeline import MidiError, UserError
+from data_pipeline import MidiError, UserError, read_midi
 from data_pipeline.events import parse_events
 from nmp_jax import Concealer
 from nmp_jax.conceal import conceal
 from nmp_jax.streaming import losses
 from nmp_jax.streaming.playback import play, tempi
-from tests.streaming.music import drive, left_hanging, off, on, ostinato, random_stream, write
+from tests.streaming.music import (
+    control,
+    drive,
+    left_hanging,
+    mpe,
+    off,
+    on,
+    ostinato,
+    pedal,
+    random_stream,
+    write,
+)
 from tests.support import command
 
 
@@ -117,6 +128,104 @@ def test_with_no_gap_every_odd_file_keeps_its_events(reference_files):
     assert tried > 25
 
 
+def heard(source, model="hold", **options):
+    """The output's notes, and the scores."""
+    target = source.with_name("heard.mid")
+    scores = conceal(source, target, model, overwrite=True, **options)["model"]
+    return notes_in(target), scores
+
+
+def notes_in(path):
+    notes = read_midi(path)
+    return np.column_stack([notes.pitch, notes.start_ticks, notes.end_ticks]).tolist()
+
+
+@pytest.fixture
+def organ(tmp_path):
+    chords = [(start, pitch + start // 8) for start in (0, 8, 16) for pitch in (48, 60, 64, 67)]
+    ends = [(start + 7.99, off(pitch)) for start, pitch in chords]
+    return write(tmp_path / "in.mid", [(start, on(pitch)) for start, pitch in chords] + ends)
+
+
+@pytest.mark.parametrize("keys_known", [False, True])
+def test_gaps_that_lose_nothing_change_no_long_note(live, organ, keys_known, tmp_path):
+    events = parse_events(organ.read_bytes())
+    for gap in [0.1, 0.12], [8.5, 8.52], [9.5, 10.3]:
+        played = play(events, np.array([gap]), Concealer(live), 0, keys_known)
+        (tmp_path / "out.mid").write_bytes(played)
+        assert notes_in(tmp_path / "out.mid") == notes_in(organ), gap
+
+
+@pytest.mark.parametrize("keys_known", [False, True])
+def test_a_long_pedal_outlasts_a_short_gap(keys_known, tmp_path):
+    source = write(tmp_path / "in.mid", [(0, pedal(127)), *ostinato(1), (12, pedal(0))])
+    heard(source, gaps="1.00-1.02", keys_known=keys_known)
+    assert by_track(tmp_path / "heard.mid") == by_track(source)
+
+
+def test_the_whole_performance_is_scored(tmp_path):
+    notes = [(60, 0, 10), (62, 1.2, 1.4), (64, 0.5, 1.5), (65, 2.5, 5)]
+    source = write(tmp_path / "in.mid", [e for p, a, b in notes for e in [(a, on(p)), (b, off(p))]])
+    _, scores = heard(source, gaps="1-4")  # the keys are held to 3 s, and struck again at 4
+    assert (scores["notes_missed"], scores["notes_added"]) == (2, 2)
+    assert (scores["note_seconds_cut"], scores["note_seconds_arrived"]) == (1, 10)
+    assert scores["note_seconds_added"] == 1.5
+    _, scores = heard(source, gaps="1-4", keys_known=False)
+    assert (scores["notes_added"], scores["note_seconds_cut"]) == (0, 7)
+
+
+@pytest.mark.parametrize("keys_known", [False, True])
+def test_a_zone_is_concealed_as_one_channel_is(live, keys_known, tmp_path):
+    outputs = []
+    for stream in ostinato(10), mpe(ostinato(10)):
+        events = parse_events(write(tmp_path / "in.mid", stream).read_bytes())
+        played = play(events, np.array([[7.1, 7.5], [9, 9.3]]), Concealer(live), 0, keys_known)
+        (tmp_path / "out.mid").write_bytes(played)
+        outputs.append(notes_in(tmp_path / "out.mid"))
+    assert outputs[0] == outputs[1] and len(outputs[0]) == 50
+
+
+@pytest.mark.parametrize("one_track", [False, True])
+def test_each_port_is_concealed_by_itself(one_track, tmp_path):
+    def on_port(port, stream):
+        return [
+            e for t, m in stream for e in [(t, mido.MetaMessage("midi_port", port=port)), (t, m)]
+        ]
+
+    tracks = on_port(0, [(0, on(60)), (1.1, off(60))]), on_port(1, [(0, on(60)), (1.2, pedal(127))])
+    tracks[1].append((3, off(60)))
+    source = write(tmp_path / "in.mid", *([tracks[0] + tracks[1]] if one_track else tracks))
+    assert heard(source, gaps="1-1.5")[0] == [[60, 0, 1500], [60, 0, 3000]]
+
+
+def test_the_journal_brings_what_a_gap_has_lost_of_the_setup(tmp_path):
+    drums = mido.Message("sysex", data=bytes.fromhex("41 10 42 12 40 1A 15 02 0F"))
+    setup = [drums, control(101, 0), control(100, 0), control(6, 12), control(7, 9)]
+    setup.append(mido.Message("program_change", program=5))
+    source = write(tmp_path / "in.mid", [(0.1, each) for each in setup] + ostinato(1, 10)[2:])
+    assert heard(source, gaps="0-0.2")[0] == []
+    (track,) = by_track(tmp_path / "heard.mid")
+    assert [m for tick, m in track if tick == 200] == [*setup[:4], setup[5], setup[4]]
+
+
+@pytest.mark.parametrize("link", [{"gaps": "2-3"}, {"gaps": "2-9999999"}, {"loss": "1%"}])
+def test_a_stray_message_far_away_costs_no_time(link, tmp_path, monkeypatch):
+    source = write(tmp_path / "in.mid", [*ostinato(10), (268_435, control(123, 0))])
+    ticks, tick = [], Concealer.tick
+    monkeypatch.setattr(Concealer, "tick", lambda self, now: ticks.append(now) or tick(self, now))
+    heard(source, packet_ms=1, **link)
+    assert len(ticks) < 1000 and by_track(tmp_path / "heard.mid")[0][-2][0] == 268_435_000
+
+
+@pytest.mark.slow
+def test_pop_keeps_what_arrived_without_the_senders_word(reference_files, tmp_path):
+    cut = arrived = 0
+    for path in sorted((reference_files / "data/pop").glob("*.mid"))[1::4]:
+        scores = conceal(path, tmp_path / path.name, "hold", loss="1%", keys_known=False)["model"]
+        cut, arrived = cut + scores["note_seconds_cut"], arrived + scores["note_seconds_arrived"]
+    assert cut < 0.02 * arrived
+
+
 def test_gilbert_elliott_has_netems_loss_rate_and_burst_length():
     link = losses.GilbertElliott.parse("loss gemodel 2% 25%")
     lost = link.draw(200_000, seed=1)
@@ -136,6 +245,7 @@ def test_gilbert_elliott_has_netems_loss_rate_and_burst_length():
         b"\xef\xbb\xbf0\r\n0\r\n1\r\n1\r\n0\r\n\r\n",
         b'# caf\xe9\n"0";"0";1;1;0;',
         b"[0, 0, 1, 1, 0]",
+        pytest.param(b"0,0,1,1,0" + b"," * 1_000_000, id="padded"),
         b"0E+00\t0.000e+00 1.000000e+00\r1.\r0",
     ],
 )
