@@ -118,7 +118,7 @@ class Concealer:
         prompt = self._link.is_prompt(time)
         played = self._play_until(self._now) if self._arrive(time, heartbeat=False) else []
         held_until = time + HOLD_SECONDS if self._gap else math.inf
-        arrival = Arrival(time, max(self._now, time), prompt, held_until, self._link.losses)
+        arrival = Arrival(time, max(self._now, time), prompt, unique, held_until, self._link.losses)
         return played + self._port.receive(message, content, arrival)
 
     def heartbeat(
@@ -140,8 +140,8 @@ class Concealer:
 
     def tick(self, now: float) -> list[Message]:
         """Plays what is due. Call this every few milliseconds."""
-        if (now := self._place(now, LONGEST_TICK_LAG)) > self._now:
-            self._now = now
+        self._now = max(self._now, self._place(now, LONGEST_TICK_LAG))
+        if self._link.is_between_packets(self._now):
             self._duplicates.end_packet()
         if not self._gap and self._link.is_overdue(self._now):
             self._open(_Gap(self._link.newest, detected=True))
@@ -152,7 +152,9 @@ class Concealer:
     def lose(self, since: float) -> None:
         """Opens a gap: what was sent from that time on is missing."""
         since = self._place(since, math.inf)
-        if not self._gap:
+        if self._gap:
+            self._gap = _Gap(min(since, self._gap.since), detected=False)
+        else:
             self._now = max(self._now, since)
             self._open(_Gap(since, detected=False))
 

@@ -40,11 +40,11 @@ def control_of(message: Message) -> tuple[int, int] | None:
 class Controls:
     """Each method that returns messages has already counted them as played."""
 
-    def __init__(self, channel: int) -> None:
+    def __init__(self, channel: int, reset: float) -> None:
         self._channel = channel
         self.values: dict[int, int] = {}  # those that the synthesiser is known to have
         self._changed: dict[int, float] = {}  # the sender's time of each
-        self._reset = -math.inf  # of the latest reset of everything
+        self._reset = reset  # the time of the latest reset of everything
         self._engaged: dict[int, Doubt] = {}  # the sprung controls that are not at rest
         self._pressed: dict[int, float] = {}  # by the sender, even if we have released them since
         self._lengths: dict[int, LengthStatistics] = defaultdict(LengthStatistics)
@@ -67,6 +67,11 @@ class Controls:
             for loss in arrival.losses_after(time):
                 doubt.add(loss, arrival.now)
         return True
+
+    def drop_duplicate(self, control: int, value: int, time: float, now: float) -> None:
+        """A release that looks like a duplicate may be a second one with the same time."""
+        if not value and control in self._engaged and self._changed[control] == time:
+            self._engaged[control].limit(time + LONGEST_DOUBT, now)
 
     def changed_after(self, time: float, among: Iterable[int] | None = None) -> bool:
         controls = self._changed if among is None else among

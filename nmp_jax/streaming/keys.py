@@ -58,11 +58,13 @@ class Key:
         # The time and channel of each note-off, and the start of the voice that it ended, if any.
         self._offs: deque[tuple[float, int, float]] = deque(maxlen=_REMEMBERED_OFFS)
         self._cut: float | None = None  # the start of a note that we ended before its sender did
+        self._on_came_last = False
 
     def note_on(self, message: Message, arrival: Arrival, known_up: float) -> list[Message]:
         """`known_up` is a later time at which the sender has said that the key was up."""
-        time, channel = arrival.time, message.channel
-        if time < self.covered:
+        time, channel, self._on_came_last = arrival.time, message.channel, True
+        stood_in = time <= self.struck + TOLERANCE or any(each.stands_in for each in self.voices)
+        if time < self.covered and stood_in:
             self._adopt(channel, arrival)
             return []
         ended = min(known_up, self._take_early_off(time, channel))
@@ -81,11 +83,11 @@ class Key:
         return [*played, message]
 
     def note_off(self, message: Message, arrival: Arrival) -> list[Message]:
-        channel = message.channel
+        channel, self._on_came_last = message.channel, False
         time = self._reorder_offs(arrival.time, channel)
         own = [voice for voice in self.voices if voice.owner in (channel, None)]
         if own and own[0].start <= time + (TOLERANCE if own[0].owner is None else 0):
-            return self._end(own, message, time, arrival.now)
+            return self._end(own, message, time, arrival)
         self._offs.append((time, channel, math.inf))
         if self._cut is not None:  # or the statistics would hold only the notes that we let be
             self._statistics.add(time - self._cut)
@@ -101,12 +103,12 @@ class Key:
         its_own = [voice for voice in own if voice.start == time]
         if is_strike(message):
             for voice in its_own:
-                if voice.planned == time + TOLERANCE:  # the rest of the packet below has come
+                if voice.planned == time + TOLERANCE:  # see below: it was the packet again
                     voice.planned = math.inf
             return sure or any(voice.velocity == message.velocity for voice in its_own)
         if sure and own and own[0].start < time:  # in case it is the end of a doubled key after all
             own[0].doubt.limit(time + LONGEST_DOUBT, now)
-        elif not sure and own[:1] == its_own != []:
+        elif not sure and self._on_came_last and its_own and own[0] is its_own[0]:
             # Either a packet's off and on are coming again, or this ends a note of no length.
             own[0].planned = time + TOLERANCE
             return True
@@ -147,16 +149,19 @@ class Key:
         del self.voices[:-MOST_STACKED]
         self.struck, self._cut = max(self.struck, voice.start), None
 
-    def _end(self, own: list[Voice], message: Message, time: float, now: float) -> list[Message]:
+    def _end(
+        self, own: list[Voice], message: Message, time: float, arrival: Arrival
+    ) -> list[Message]:
         self.voices.remove(voice := own[0])
         self._offs.append((time, message.channel, voice.start))
-        self.covered = min(self.covered, time) if not voice.stands_in else self.covered
         if not voice.stands_in:
+            self.covered = min(self.covered, time)
             self._statistics.add(time - voice.start)
         if len(own) > 1:
-            own[1].doubt.inherit(voice.doubt, now)
-            if own[1].start - voice.start <= TOLERANCE and own[1].velocity == voice.velocity:
-                own[1].doubt.limit(time + LONGEST_DOUBT, now)  # a duplicate with another time?
+            own[1].doubt.inherit(voice.doubt, arrival.now)
+            alike = own[1].start - voice.start <= TOLERANCE and own[1].velocity == voice.velocity
+            if alike and not arrival.unique:  # it may be a duplicate that was given another time
+                own[1].doubt.limit(time + LONGEST_DOUBT, arrival.now)
         return [
             message if voice.channel == message.channel else message.copy(channel=voice.channel)
         ]

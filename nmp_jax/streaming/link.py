@@ -23,6 +23,7 @@ class Arrival(NamedTuple):
     time: float  # at which it is due to sound
     now: float
     prompt: bool  # whether it trails the newest message by no more than jitter explains
+    unique: bool  # whether the caller knows that it is no duplicate
     held_until: float  # when to release what it presses; infinite unless a gap is open
     losses: deque[Loss]  # the latest ones, in order
 
@@ -90,6 +91,9 @@ class Link:
     def is_overdue(self, now: float) -> bool:
         return now - self._arrived > self.timeout
 
+    def is_between_packets(self, now: float) -> bool:
+        return now - self._arrived > _BUNCHED
+
     def is_prompt(self, time: float) -> bool:
         return self.newest - time <= TOLERANCE + self._of_arrivals.allowance
 
@@ -105,12 +109,8 @@ class Link:
         # A message may lie anywhere in its packet, and so hide a hole that heartbeats show.
         if heartbeat or not self._always_beats:
             self._mark_time(time)
-        if heartbeat == self._has_heartbeats and time != self._beat:
-            delay = self._arrived - time
-            self._of_arrivals.observe(self._arrived, known_delay=delay - self._beat_delay)
-            if time > self._beat:
-                self._of_times.observe(time)
-                self._beat, self._beat_delay = time, delay
+        if heartbeat == self._has_heartbeats:
+            self._measure_jitter(time)
 
     def skip_to(self, time: float) -> None:
         """Looks for no hole before this time, since the caller has declared that loss."""
@@ -129,6 +129,18 @@ class Link:
         del self._holes[: len(ripe)]
         longest = self._least_timeout + self._of_times.allowance
         return [hole for hole in ripe if hole.end - hole.start > longest]
+
+    def _measure_jitter(self, time: float) -> None:
+        # A repeated time is a duplicate's, unless the times are those of arrival and so uneven.
+        if time == self._beat and not (
+            self._has_heartbeats and self._of_times.allowance > _BUNCHED
+        ):
+            return
+        delay = self._arrived - time
+        self._of_arrivals.observe(self._arrived, known_delay=delay - self._beat_delay)
+        if time >= self._beat:
+            self._of_times.observe(time)
+            self._beat, self._beat_delay = time, delay
 
     def _mark_time(self, time: float) -> None:
         holes = []

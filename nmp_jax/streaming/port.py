@@ -30,6 +30,7 @@ class Port:
         self._controls: dict[int, Controls] = {}
         self._numbers = [layout.instrument(channel) for channel in range(CHANNELS)]
         self._cleared = [-math.inf] * CHANNELS  # the time of each one's latest all-notes-off
+        self._reset = -math.inf  # and of the latest reset of everything
 
     @property
     def next_due(self) -> float:
@@ -54,9 +55,11 @@ class Port:
 
     def is_duplicate(self, message: Message, time: float, now: float, sure: bool) -> bool:
         """Decides on a message that has come before. Only a note does harm if played again."""
-        if message.type not in NOTE_TYPES:
-            return sure
-        return self._instrument(message.channel).is_duplicate(message, time, now, sure)
+        if message.type in NOTE_TYPES:
+            return self._instrument(message.channel).is_duplicate(message, time, now, sure)
+        if sure and (control := control_of(message)):
+            self._of(message.channel).drop_duplicate(*control, time, now)
+        return sure
 
     def tick(self, now: float) -> list[Message]:
         played = []
@@ -148,6 +151,8 @@ class Port:
                 self._cleared[channel] = max(self._cleared[channel], time)
             if scope == Scope.NOTES and any(off.channel not in channels for off in played):
                 is_late = True  # a note that we struck sounds on another channel of its zone
+        if scope == Scope.EVERYTHING:
+            self._reset = max(self._reset, time)
         if scope != Scope.NOTES:
             among = AFTER_RESET if scope == Scope.CONTROLLERS else None
             # A reset of everything does not bring all 16 channels into use.
@@ -183,5 +188,5 @@ class Port:
     def _of(self, channel: int) -> Controls:
         if channel not in self._controls:
             self._instrument(channel)
-            self._controls[channel] = Controls(channel)
+            self._controls[channel] = Controls(channel, self._reset)
         return self._controls[channel]
