@@ -102,7 +102,7 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
     splits = [entry.split for entry in entries]
     split_given = all(splits)
     if not split_given:
-        splits = _cached_split(fingerprint, works, [entry.group for entry in entries])
+        splits = _cached_split(fingerprint, records, [entry.group for entry in entries])
     pieces = tuple(
         Piece(
             name=entry.name,
@@ -131,6 +131,11 @@ def fingerprint_of(entries: Sequence[Entry], records: Sequence[Record]) -> str:
     return hashlib.sha256(json.dumps(labelled).encode()).hexdigest()
 
 
+def _works(record: Record) -> list[Work]:
+    """A file's fingerprint, and then that of its first reading if the drums were others."""
+    return [Work(record.arrays[name]) for name in ("work", "first_work") if name in record.arrays]
+
+
 def _versions(entries: Sequence[Entry], records: Sequence[Record]) -> dict[str, tuple[Work, ...]]:
     """Each file's `Piece.versions`. A group takes in its files' twins, and refused files too."""
     groups, labels = [entry.group for entry in entries], list(range(len(entries)))
@@ -140,9 +145,7 @@ def _versions(entries: Sequence[Entry], records: Sequence[Record]) -> dict[str, 
         labels = [label if label in grouped else ~file for file, label in enumerate(joined)]
     works: dict[int, list[Work]] = defaultdict(list)
     for label, record in zip(labels, records, strict=True):
-        works[label] += [
-            Work(record.arrays[n]) for n in ("work", "first_work") if n in record.arrays
-        ]
+        works[label] += _works(record)
     shared = {label: tuple(each) for label, each in works.items()}
     return {entry.name: shared[label] for entry, label in zip(entries, labels, strict=True)}
 
@@ -200,9 +203,10 @@ def _read(
     return entries, records, skipped
 
 
-def _cached_split(fingerprint: str, works: Sequence[Work], groups: Sequence[str]) -> list[str]:
+def _cached_split(fingerprint: str, records: Sequence[Record], groups: Sequence[str]) -> list[str]:
     cache = Cache("splits")
     if (record := cache.load(fingerprint)) is None:
-        record = Record({}, {"splits": make_split(works, groups)})
+        works, firsts = zip(*((each[0], each[-1]) for each in map(_works, records)), strict=True)
+        record = Record({}, {"splits": make_split(works, groups, drawn_by=firsts)})
         cache.store(fingerprint, record)
     return record.facts["splits"]

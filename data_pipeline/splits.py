@@ -12,14 +12,20 @@ _HELD_OUT_SHARE = 0.1  # for valid, and again for test
 _MANY_FILES = 20
 
 
-def make_split(works: Sequence[Work], groups: Sequence[str]) -> list[str]:
-    """The part of each file. Each work draws its own, so that adding others does not move it."""
+def make_split(
+    works: Sequence[Work], groups: Sequence[str], drawn_by: Sequence[Work] | None = None
+) -> list[str]:
+    """The part of each file. Each work draws its own, so that adding others does not move it.
+
+    `drawn_by` stands in for `works` in the draw, so that a better reading does not move it either.
+    """
     members = defaultdict(list)
     for file, label in enumerate(label_works(works, groups).tolist()):
         members[label].append(file)
 
     parts: dict[str, list[list[int]]] = {split: [] for split in SPLITS}
-    for draw, files in sorted((_draw(files, works, groups), files) for files in members.values()):
+    draws = [(_draw(files, drawn_by or works, groups), files) for files in members.values()]
+    for draw, files in sorted(draws):
         held_out = "test" if draw < _HELD_OUT_SHARE else "valid"
         parts[held_out if draw < 2 * _HELD_OUT_SHARE else "train"].append(files)
     for split in SPLITS:  # in a small corpus, chance may leave a part empty

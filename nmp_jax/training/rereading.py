@@ -45,7 +45,9 @@ def reconcile_reading(
 def _differences(before: Sequence[FirstReading]) -> str:
     kinds = {
         "other notes, pedals or files": {name for each in before for name in each.changed},
-        "files in another part of the split": {name for each in before for name in each.moved},
+        "files in another part of the split, which may test what was trained on": {
+            name for each in before for name in each.moved
+        },
     }
     return " and ".join(
         f"{kind} ({_named(sorted(names))})" for kind, names in kinds.items() if names

@@ -91,3 +91,9 @@ def test_an_old_model_knows_a_file_that_it_heard_with_its_drums(tmp_path):
     write_files(tmp_path, {"now.mid": BAND, "then.mid": smf(line(1), line(2, 10))})
     now, then = load_corpus(tmp_path, RollSettings()).pieces
     assert now.work.count_shared(then.work) == 0 and WorkSet.of([then]).contains([now]).all()
+
+
+def test_reading_the_drums_rightly_moves_no_file_to_another_part(tmp_path):
+    files = {f"{n}.mid": smf(line(n), line(99 + n, 10, [rhythm_part(0xA, 1)])) for n in range(30)}
+    before = first_reading(load_corpus(write_files(tmp_path, files), RollSettings()))
+    assert len(before.changed) == 30 and before.moved == []
