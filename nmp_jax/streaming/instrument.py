@@ -189,12 +189,10 @@ class Instrument:
         self._next_due = None
         if key.voices:
             self.sounding[key.pitch] = key
-        else:
-            self.sounding.pop(key.pitch, None)
-        if self.history and not key.voices:
+            if self.history and self.channels and played and is_strike(played[-1]):
+                self.history.strike(key.pitch, time)
+        elif self.sounding.pop(key.pitch, None) and self.history:
             self.history.release(key.pitch, time)
-        elif self.history and self.channels and any(map(is_strike, played)):
-            self.history.strike(key.pitch, time)
         return played
 
     def _loudness(self, pitch: int, softening: float = 1.0) -> int:

@@ -162,9 +162,9 @@ class Key:
             alike = own[1].start - voice.start <= TOLERANCE and own[1].velocity == voice.velocity
             if alike and not arrival.unique:  # it may be a duplicate that was given another time
                 own[1].doubt.limit(time + LONGEST_DOUBT, arrival.now)
-        return [
-            message if voice.channel == message.channel else message.copy(channel=voice.channel)
-        ]
+        if voice.channel != message.channel:  # we struck it, on another channel of its zone
+            return [message.copy(channel=voice.channel)]
+        return [message]
 
     def _make_room(self, time: float) -> list[Message]:
         """A new strike ends our own voices, and those in doubt unless keys are often doubled."""
@@ -179,15 +179,11 @@ class Key:
     def _adopt(self, channel: int, arrival: Arrival) -> None:
         """The note-on that a voice stands in for has come, so its note-off may come too."""
         for voice in self.voices:
-            if voice.stands_in and (
-                voice.owner is not None or voice.start <= arrival.time + TOLERANCE
-            ):
-                if voice.owner is None:
-                    voice.owner, voice.doubt = channel, Doubt(self._statistics, arrival.time)
-                    ended = self._take_early_off(arrival.time, channel)
-                    self._expose(voice, arrival)
-                    voice.planned = min(voice.planned, ended)
-                voice.stands_in = False
+            if voice.owner is None and voice.start <= arrival.time + TOLERANCE:
+                voice.owner, voice.doubt = channel, Doubt(self._statistics, arrival.time)
+                self._expose(voice, arrival)
+                voice.planned = min(voice.planned, self._take_early_off(arrival.time, channel))
+            voice.stands_in = voice.owner is None
 
     def _expose(self, voice: Voice, arrival: Arrival) -> None:
         """What follows a late note-on may be lost already."""

@@ -101,6 +101,8 @@ class Link:
         self._arrived, self.newest = max(now, time), max(self.newest, time)
         if not heartbeat:
             self._message_arrived = self._arrived
+            if self._least_timeout == math.inf:  # with no steady beat, silence says nothing
+                return
         elif not self._has_heartbeats:  # messages stood in for them, but keep no steady beat
             self._has_heartbeats, self._beat, self._beat_delay = True, -math.inf, math.inf
             self._of_arrivals, self._of_times = (Jitter(self._least_timeout) for _ in range(2))
@@ -125,6 +127,8 @@ class Link:
 
     def new_losses(self, now: float) -> list[Loss]:
         """Returns the holes that no straggler is likely to fill any more."""
+        if self.next_due > now:
+            return []
         ripe = [hole for hole in self._holes if hole.start + STRAGGLING <= now]
         del self._holes[: len(ripe)]
         longest = self._least_timeout + self._of_times.allowance
@@ -132,9 +136,8 @@ class Link:
 
     def _measure_jitter(self, time: float) -> None:
         # A repeated time is a duplicate's, unless the times are those of arrival and so uneven.
-        if time == self._beat and not (
-            self._has_heartbeats and self._of_times.allowance > _BUNCHED
-        ):
+        uneven = self._has_heartbeats and self._of_times.allowance > _BUNCHED
+        if time == self._beat and not uneven:
             return
         delay = self._arrived - time
         self._of_arrivals.observe(self._arrived, known_delay=delay - self._beat_delay)
@@ -147,7 +150,7 @@ class Link:
         for hole in self._holes:
             inside = hole.start < time < hole.end
             holes += [Loss(hole.start, time), Loss(time, hole.end)] if inside else [hole]
-        if time > self._mark > -math.inf:
+        if self._mark > -math.inf and time - self._mark > self._least_timeout:
             holes.append(Loss(self._mark, time))
         self._holes = [hole for hole in holes if hole.end - hole.start > self._least_timeout]
         self._mark = max(self._mark, time)

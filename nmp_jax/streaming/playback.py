@@ -61,9 +61,9 @@ def play(
         while ahead and ahead[0][1] <= until:
             start, end = ahead.popleft()
             for port, receiver in receivers.items():
-                journal = journals[port] if keys_known else Journal()
-                state = journal.state() if keys_known else {}
-                receiver.miss(start, min(start + detection, end), end, journal.take_missed(), state)
+                missed = journals[port].take_missed()
+                known = (missed, journals[port].state()) if keys_known else ([], {})
+                receiver.miss(start, min(start + detection, end), end, *known)
 
     columns = order, ports, seconds, events.track[order], events.tick[order]
     for sent, index, port, time, track, tick in zip(
