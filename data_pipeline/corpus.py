@@ -44,6 +44,8 @@ class Piece:
     # How many notes have each pitch, and each velocity.
     histograms: UInt32[np.ndarray, "2 128"] | None = dataclasses.field(default=None, repr=False)
     group: str = ""  # a manifest's name for its work
+    # Its fingerprint when channel 10 alone was taken for drums, if that is another.
+    first_work: Work | None = dataclasses.field(default=None, repr=False)
     # All that a model may know it by: the files of its group, as read now and at first.
     versions: tuple[Work, ...] = dataclasses.field(default=(), repr=False)
 
@@ -113,6 +115,7 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
             work=work,
             histograms=record.arrays["histograms"],
             group=entry.group,
+            first_work=next(iter(_works(record)[1:]), None),
             versions=versions[entry.name],
             **_encoded(record, settings),
         )

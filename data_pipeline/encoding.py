@@ -45,12 +45,14 @@ def encode_events(events: Events, settings: Settings) -> Record:
         refusal = kept
     else:
         arrays = vars(kept)
-    if not Routing(events).is_general_midi:  # older models know the file by other notes
+    work = Work.of(notes)
+    if not Routing(events).is_general_midi:  # older models may know the file by other notes
         with contextlib.suppress(MidiError):
-            arrays = arrays | {"first_work": Work.of(to_notes(without_routing(events))).hashes}
+            if (first := Work.of(to_notes(without_routing(events)))).digest != work.digest:
+                arrays = arrays | {"first_work": first.hashes}
     return Record(
         arrays=arrays
-        | {"work": Work.of(notes).hashes, "histograms": histograms(notes.pitch, notes.velocity)},
+        | {"work": work.hashes, "histograms": histograms(notes.pitch, notes.velocity)},
         facts={
             "digest": _digest(events.data),
             "notes": len(notes),

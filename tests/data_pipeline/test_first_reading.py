@@ -8,6 +8,7 @@ import pytest
 from data_pipeline import ClockSettings, RollSettings, UserError, WorkSet, load_corpus
 from data_pipeline.dynamics import Filters
 from data_pipeline.first_reading import first_reading
+from nmp_jax.training.held_out import unseen
 from nmp_jax.training.rereading import reconcile_reading
 from nmp_jax.training.work_folder import WorkFolder
 from tests.data_pipeline.building import (
@@ -87,10 +88,14 @@ def test_an_old_folder_still_refuses_other_files(tmp_path):
         reopened(tmp_path, FILES.values(), FILES | {"plain.mid": melody(tune(9))})
 
 
-def test_an_old_model_knows_a_file_that_it_heard_with_its_drums(tmp_path):
+def test_an_old_model_knows_a_file_that_it_heard_with_its_drums(tmp_path, caplog):
     write_files(tmp_path, {"now.mid": BAND, "then.mid": smf(line(1), line(2, 10))})
     now, then = load_corpus(tmp_path, RollSettings()).pieces
     assert now.work.count_shared(then.work) == 0 and WorkSet.of([then]).contains([now]).all()
+    unseen([now], WorkSet.of([now]), keep_seen=True)
+    assert "differently" not in caplog.text
+    unseen([now], WorkSet.of([then]), keep_seen=True)
+    assert "now.mid, now read differently" in caplog.text
 
 
 def test_reading_the_drums_rightly_moves_no_file_to_another_part(tmp_path):
