@@ -74,12 +74,21 @@ def side_by_side(
     weights: tuple[Weights, Weights],
     inputs: tuple[Shaped[Array, "T B I"], Shaped[Array, "T B I"]],
     *,
+    lengths: Int[Array, " B"] | None = None,
     implementation: str = "auto",
     precision: str = "mixed",
 ) -> list[Float[Array, "T B H"]]:
     """The outputs of two forward `scan`s of one shape, from zero states, in one launch."""
     ways = weights, inputs, (None, None), (False, False)
-    return [outputs for outputs, _ in _pair(cell, *ways, None, implementation, precision)]
+    return [outputs for outputs, _ in _pair(cell, *ways, lengths, implementation, precision)]
+
+
+def lengths_if_faster(lengths: Int[Array, " B"]) -> Int[Array, " B"] | None:
+    """Returns the `lengths` to give a scan whose results on the padding will not be used.
+
+    A CPU then skips the padding. Elsewhere, clearing it would only be one more pass.
+    """
+    return lengths if current_target().platform == "cpu" else None
 
 
 def _pair(

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 @pytest.fixture(scope="module")
 def problem(two_genres):
-    config = load_config("stylenet", TINY["stylenet"] | {"data.source": str(two_genres)})
+    config = load_config(
+        "stylenet", TINY["stylenet"] | {"data.source": str(two_genres), "scan.precision": "float32"}
+    )
     return Problem.of(config, load_data(config))
 
 
@@ -132,8 +134,9 @@ def test_each_genre_has_its_own_adam_and_each_tensor_its_own_clipping(problem, p
     params = jax.device_get(params)
     optimizer, states = jax.jit(task.init_optimizer)(params), [adam.init(view(params, 0))] * 2
     for step, scale in enumerate([1, 0.01, 0.1, 3]):
-        genre, gradients = step % 2, jax.device_get(noise(params, step, scale))
-        moves, states[genre] = adam_step(jax.tree.map(clip, view(gradients, genre)), states[genre])
+        genre = step % 2
+        gradients = view(jax.device_get(noise(params, step, scale)), genre)
+        moves, states[genre] = adam_step(jax.tree.map(clip, gradients), states[genre])
         expected = jax.tree.map(np.add, view(params, genre), moves)
         idle = view(params, 1 - genre)["genres"]
         params, optimizer = jax.device_get(update(params, optimizer, gradients, hyper, step))

@@ -151,7 +151,7 @@ def test_rows_past_the_batch_add_nothing(preset, two_genres):
     @jax.jit
     def loss(params, arrays, rows):
         drawn, _ = task.draw(arrays, Hyper.of(task.config), jnp.int32(3), rows)
-        return task.loss(params, arrays, drawn, Dropout())
+        return task.loss(task.trained_part(params, 3), arrays, drawn, Dropout())
 
     rows = np.arange(2 * training.rows)
     whole, padding = (loss(params, training.arrays, each) for each in np.split(rows, 2))

@@ -15,7 +15,7 @@ WINDOW = 3
 def echo(request):
     """`run(lead_in, chunks, every)` gives the logits; every weight is far from its first value."""
     model, rng = (
-        Echo(request.param, WINDOW, ScanConfig(), units=4, layers=1, memory=64),
+        Echo(request.param, WINDOW, ScanConfig(precision="float32"), units=4, layers=1, memory=64),
         np.random.default_rng(0),
     )
     shapes = jax.eval_shape(model.fresh_parameters, jax.random.key(0))

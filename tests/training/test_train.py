@@ -195,16 +195,20 @@ def test_a_mistake_on_one_host_ends_both(config, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_hosts_train_as_one_and_their_checkpoint_goes_on_alone(config, unbroken, tmp_path):
-    statuses, log = run_two_hosts(tmp_path, f"--config={config}", "--set=train.epochs=3")
+def test_two_hosts_train_as_one_and_their_checkpoint_goes_on_alone(config, tmp_path):
+    exact = "scan.precision=float32"  # bfloat16 would magnify the order of the devices' sums
+    statuses, log = run_two_hosts(
+        tmp_path, f"--config={config}", "--set=train.epochs=3", f"--set={exact}"
+    )
     assert statuses == [0, 0], log
     assert "on 4 × cpu" in log
     assert not (tmp_path / "1").exists()
-    train(config, workdir=tmp_path / "0")
+    for folder in ("0", "unbroken"):
+        train(config, workdir=tmp_path / folder, overrides=[exact])
     jax.tree.map(
         lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-3),
         last_state(tmp_path / "0")["params"],
-        last_state(unbroken)["params"],
+        last_state(tmp_path / "unbroken")["params"],
     )
 
 

@@ -16,6 +16,7 @@ from data_pipeline.dynamics.matrices import KEYS, STRUCK
 from nmp_jax.config.schema import ScanConfig
 from nmp_jax.models.base import Dropout
 from nmp_jax.scan import LSTM, Roll, Weights, scan, side_by_side
+from nmp_jax.scan.api import lengths_if_faster
 from nmp_jax.scan.dense import affine
 
 Params = dict[str, Any]
@@ -58,13 +59,13 @@ class StyleNet:
 
         What it gives for the padding after `lengths` means nothing.
         """
-        interpreted = self._interpret(params["shared"], inputs, dropout)
+        interpreted = self._interpret(params["shared"], inputs, lengths, dropout)
         return self._genre_net(params["genres"], interpreted, lengths, dropout)
 
     def every_genre(
         self, params: Params, inputs: Float[Array, "T B 176"], lengths: Int[Array, " B"]
     ) -> Float[Array, "G T B 88"]:
-        interpreted = self._interpret(params["shared"], inputs, Dropout())
+        interpreted = self._interpret(params["shared"], inputs, lengths, Dropout())
         return jax.vmap(lambda net: self._genre_net(net, interpreted, lengths, Dropout()))(
             params["genres"]
         )
@@ -80,6 +81,7 @@ class StyleNet:
                 LSTM,
                 (self._weights(net["forward"][name]), self._weights(net["backward"][name])),
                 (first(forward, f"{name} input"), second(backward, f"{name} input")),
+                lengths=lengths_if_faster(lengths),
                 **self.scan.model_dump(),
             )
             forward, backward = first(forward, f"{name} output"), second(backward, f"{name} output")
@@ -93,10 +95,16 @@ class StyleNet:
         )
 
     def _interpret(
-        self, lstm: Params, inputs: Float[Array, "T B 176"], dropout: Dropout
+        self, lstm: Params, inputs: Float[Array, "T B 176"], lengths: Array, dropout: Dropout
     ) -> Float[Array, "T B H"]:
         dropped = Roll(dropout(inputs, "interpretation input"))
-        outputs, _ = scan(LSTM, self._weights(lstm), dropped, **self.scan.model_dump())
+        outputs, _ = scan(
+            LSTM,
+            self._weights(lstm),
+            dropped,
+            lengths=lengths_if_faster(lengths),
+            **self.scan.model_dump(),
+        )
         return dropout(outputs, "interpretation output")
 
     def _weights(self, lstm: Params) -> Weights:

@@ -11,8 +11,8 @@ from data_pipeline import Piece
 from nmp_jax.models import Dropout, GapModel
 from nmp_jax.models.base import State
 from nmp_jax.models.readout import ends_in_readout
+from nmp_jax.scan.api import lengths_if_faster
 from nmp_jax.scan.readout import readout_loss
-from nmp_jax.scan.target import current_target
 from nmp_jax.tasks.base import Dataset, Loss, Tree
 from nmp_jax.tasks.gap_filling import windows
 from nmp_jax.tasks.gap_filling.loss import cross_entropy, loss_and_slope
@@ -79,9 +79,7 @@ class Reader:
             state, logits = self.run(params, state, block, dropout)
             return state, block_loss(logits, block)
         lengths, every = block.real.sum(0), block.every
-        # Only a CPU saves work on padding. Elsewhere, masking it would be one more pass.
-        skipped = every * lengths if current_target().platform == "cpu" else None
-        arguments = state, block.inputs, dropout, skipped
+        arguments = state, block.inputs, dropout, lengths_if_faster(every * lengths)
         state, features = model.apply({"params": params}, *arguments, method="before_output")
         layer = features[every - 1 :: every], params["output"]["kernel"], params["output"]["bias"]
         options = model.scan.model_dump()
