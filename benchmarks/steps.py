@@ -63,7 +63,7 @@ def touch_step() -> Row:
     random, notes = np.random.default_rng(0), 100_000
     pitch, velocity = random.integers(30, 100, (2, notes), np.uint8)
     features = random.integers(-40, 40, (notes, FEATURES), np.int8)
-    one_take = np.int32([0]), np.int32([notes]), np.int32([0]), np.float32([64]), np.float32([1])
+    one_take = *np.array([[0], [notes], [0]], np.int32), *np.array([[64], [1]], np.float32)
     config = load_config("touch")
     takes = Takes._make([pitch, velocity, features, *one_take])
     training = Dataset(takes, config.train.batch_size, config.data.run_length, batches=1)

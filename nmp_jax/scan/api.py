@@ -112,7 +112,9 @@ def _pair(
         return [one_way(*way) for way in ways]
     both = jax.vmap(one_way)(*jax.tree.map(lambda *pair: jnp.stack(pair), *ways))
     leaves, structure = jax.tree.flatten(both)
-    return [structure.unflatten(way) for way in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [
+        jax.tree.unflatten(structure, way) for way in zip(*map(jnp.unstack, leaves), strict=True)
+    ]
 
 
 def _checked(
@@ -129,7 +131,7 @@ def _checked(
     state = cell.zero_state(batch, units) if state is None else state
     lengths = None if lengths is None else jnp.asarray(lengths)
     _check_sequences(cell, batch, units, state, lengths, reverse)
-    return tuple(state), lengths
+    return tuple(state), None if lengths is None else lengths.astype(jnp.int32)
 
 
 def _check_layer(cell: Cell, weights: Weights, inputs: Inputs) -> None:

@@ -72,7 +72,7 @@ def _gpu_scan(setup: Setup, weights: Weights, inputs: Inputs, *rest: Any) -> Res
     from nmp_jax.scan.gpu.loops import kernel_scan  # JAX 0.10 cannot import it
 
     operands = _operands(setup, inputs)
-    return kernel_scan(setup.wiring, weights, operands, *rest, interpret=setup.target.interpret)
+    return kernel_scan(setup.target.interpret, setup.wiring, weights, operands, *rest)
 
 
 def _gpu_obstacle(setup: Setup, units: int) -> str | None:
@@ -102,7 +102,7 @@ def _lacking(wiring: Wiring, known: Collection[str]) -> str | None:
 
 def _xla_scan(setup: Setup, weights: Weights, inputs: Inputs, *rest: Any) -> Result:
     unroll = 1 if setup.target.platform == "cpu" else ACCELERATOR_UNROLL
-    return xla_scan(setup.wiring, weights, _operands(setup, inputs), *rest, unroll=unroll)
+    return xla_scan(unroll, setup.wiring, weights, _operands(setup, inputs), *rest)
 
 
 def _reference_scan(setup: Setup, weights: Weights, inputs: Inputs, *rest: Any) -> Result:

@@ -27,7 +27,7 @@ def affine(
     operand, rows = product_dtype(precision), left.reshape(-1, len(right))
     dtype = dtype or operand
     target = current_target()
-    applies = target.platform == "cpu" and left.size
+    applies = target.platform == "cpu" and left.size and right.size
     if applies and takes_kernel("dense layers", _error, implementation, precision, target):
         operands = jax.tree.map(lambda x: x.astype(operand), (rows, right, bias))
         result = _kernel(target.instructions(precision), *operands)

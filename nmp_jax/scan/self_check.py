@@ -31,16 +31,21 @@ logger = logging.getLogger(__name__)
 
 def fault(subject: str, identity: object, disagreement: Callable[[], float]) -> str | None:
     """Says what is wrong with a kernel, if anything is. A pass is remembered on disk."""
-    target = real_target()
-    versions = jax.__version__, jaxlib.__version__, get_default_device().client.platform_version
+    target, device = real_target(), get_default_device()
+    versions = jax.__version__, jaxlib.__version__, device.client.platform_version
     facts = subject, identity, target, versions, generator_version()
     record = cache_folder() / "kernel_checks" / hashlib.sha256(repr(facts).encode()).hexdigest()
     if record.exists():
         return None
     logger.debug("checking the kernel for %s on %s", subject, target.kind)
     where = f"on {target.kind}, JAX {jax.__version__}"
+
+    def on_device() -> float:
+        with jax.default_device(device):  # the caller's choice does not reach a new thread
+            return disagreement()
+
     try:
-        error = outside_transformations(disagreement)
+        error = outside_transformations(on_device)
     except Exception as failure:  # the compilers below share no error type
         if "RESOURCE_EXHAUSTED" in str(failure):
             raise
@@ -73,7 +78,7 @@ def relative_error(kernel: Callable[..., Any], plain: Callable[..., Any], *prima
     return float(np.max([np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-20) for x, y in pairs]))
 
 
-def normal(*shape: int, mean: float = 0.0, scale: float = 1.0) -> np.ndarray:
+def normal(*shape: int, mean: float = 0.0, scale: float = 1.0) -> Any:
     """Returns two instances of fixed random numbers."""
     return np.random.default_rng(shape).normal(mean, scale, (2, *shape)).astype(np.float32)
 

@@ -19,13 +19,13 @@ Real = Bool[Array, "T B 1"] | None  # the schedule of these loops: which steps a
 
 
 def xla_scan(
+    unroll: int,
     wiring: Wiring,
     weights: Weights,
     inputs: Float[Array, "T B I"],
     state: State,
     lengths: Int[Array, " B"] | None,
     reverse: bool | Bool[Array, ""],
-    unroll: int,
 ) -> tuple[Float[Array, "T B H"], State]:
     real = None if lengths is None else real_steps(len(inputs), lengths)
     if isinstance(reverse, bool):

@@ -1,6 +1,7 @@
 """What only the CPU kernels have: instruction sets, threads, machine code and XLA's C interface."""
 
 import functools
+import shutil
 import subprocess
 import sys
 
@@ -34,7 +35,7 @@ def check_random_layer(seed, cell, options, tolerance):
     if seed % 2:
         roll = random.standard_normal((steps + window - 1, batch, keys), np.float32)
         case = case._replace(inputs=Roll(np.where(abs(roll) > 1.5, roll, 0), window))
-    schedule = {"lengths": random.integers(0, 2 * steps, batch), "reverse": seed % 3 == 0}
+    schedule = {"lengths": random.integers(0, 2 * steps, batch, np.uint8), "reverse": seed % 3 == 0}
     actual, expected = (
         jax.jit(functools.partial(values_and_gradients, cell, **schedule, **each))(case)
         for each in (options, {"implementation": "reference"})
@@ -163,6 +164,7 @@ print(int(affine(np.ones((2, 3)), np.ones((3, 2)), implementation="kernel").sum(
     assert run() == [b"12", b"1"]
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_handler_agrees_with_the_header_in_jaxlib():
     claims = [
         f"offsetof(XLA_FFI_{name.replace('.', ', ', 1)}) == {offset}"

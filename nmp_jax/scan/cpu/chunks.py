@@ -8,9 +8,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nmp_jax.scan.cpu.code import INT32, Code, Int, Pointer
+from nmp_jax.scan.cpu.code import Code
 from nmp_jax.scan.cpu.launch import Job
 from nmp_jax.scan.cpu.products import Rows, clear
+from nmp_jax.scan.cpu.values import INT32, Int, Pointer
 
 GROUP = 32  # sequences
 
@@ -18,7 +19,7 @@ GROUP = 32  # sequences
 class Row(NamedTuple):
     """One real step of one sequence."""
 
-    index: Int  # in its chunk
+    slot: Int  # in its chunk
     time: Int
     sequence: Int
     place: Int  # in an array of [T, B]
@@ -28,20 +29,20 @@ class Chunk(NamedTuple):
     """The real rows of a few steps, listed step by step."""
 
     job: Job
-    count: Int
+    size: Int
     step_count: Int
 
     @contextlib.contextmanager
     def steps(self) -> Iterator[tuple[Int, Int]]:
         """Loops over the steps, and yields each one's first row and its number of rows."""
         bounds = self.job.step_bounds.to(INT32)
-        with self.count.code.loop(self.step_count) as step:
+        with self.size.code.loop(self.step_count) as step:
             yield bounds[step], bounds[step + 1] - bounds[step]
 
     @contextlib.contextmanager
     def rows(self, first: Int | int = 0, count: Int | None = None) -> Iterator[Row]:
         job, listed = self.job, self.job.listed_rows.to(INT32)
-        with self.count.code.loop((count or self.count) + first, first) as index:
+        with self.size.code.loop((count or self.size) + first, first) as index:
             time, sequence = listed[2 * index], listed[2 * index + 1]
             yield Row(index, time, sequence, time * job.batch + sequence)
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
-from nmp_jax.scan.cpu.code import BYTE, INT32, INT64, POINTER, VOID, Code, Int, Pointer, subroutine
+from nmp_jax.scan.cpu.code import Code, subroutine
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
+from nmp_jax.scan.cpu.values import BYTE, INT32, INT64, POINTER, VOID, Int, Pointer
 
 NAME = "handler"
 

@@ -18,10 +18,11 @@ import numpy as np
 from jaxtyping import Array
 from llvmlite import ir
 
-from nmp_jax.scan.cpu.code import BYTE, FLOAT32, INT32, INT64, Code, Int, Pointer, round_up
+from nmp_jax.scan.cpu.code import Code
 from nmp_jax.scan.cpu.compiler import registered
 from nmp_jax.scan.cpu.handler import handler_module
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
+from nmp_jax.scan.cpu.values import BYTE, FLOAT32, INT32, INT64, Int, Pointer, round_up
 
 Shapes = Mapping[str, tuple[int, ...]]
 

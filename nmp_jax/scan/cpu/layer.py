@@ -12,15 +12,14 @@ from nmp_jax.scan.cells import State
 from nmp_jax.scan.cpu import loops
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
 from nmp_jax.scan.cpu.launch import Launch
+from nmp_jax.scan.cpu.workspace import DENSE, PROJECTED, SPARSE, saved_words, scratch
 from nmp_jax.scan.inputs import Roll, flat_windows
 from nmp_jax.scan.weights import Weights
 from nmp_jax.scan.wiring import Wiring
 
 # Rows in a chunk. Large ones visit the weights' gradients less often, and small ones stay cached.
-FORWARD_ROWS, BACKWARD_ROWS = (
-    {loops.DENSE: 64, loops.SPARSE: 32},
-    {loops.DENSE: 128, loops.SPARSE: 384},
-)
+FORWARD_ROWS = {DENSE: 64, SPARSE: 32, PROJECTED: 32}
+BACKWARD_ROWS = {DENSE: 128, SPARSE: 384, PROJECTED: 128}
 FEWEST_SEQUENCES = 4  # in a part; with fewer, a thread mostly waits for the weights
 
 
@@ -51,18 +50,18 @@ def kernel_scan(
     reverse: bool | Bool[Array, ""],
 ) -> tuple[Float[Array, "T B H"], State]:
     steps, batch, _ = inputs.shape
-    mode, window, matrix = loops.DENSE, 1, weights.input
+    mode, window, matrix = DENSE, 1, weights.input
     if matrix is None:
-        mode, matrix, inputs = loops.PROJECTED, weights.recurrent[:0], flat_windows(inputs)
+        mode, matrix, inputs = PROJECTED, weights.recurrent[:0], flat_windows(inputs)
     elif isinstance(inputs, Roll):
-        mode, window, inputs = loops.SPARSE, inputs.window, inputs.steps
+        mode, window, inputs = SPARSE, inputs.window, inputs.steps
     operands = _Operands(
         inputs.astype(jnp.float32),
         matrix,
         weights.recurrent,
         wiring.term_biases(weights),
         jnp.stack(state),
-        jnp.full(batch, steps if lengths is None else jnp.minimum(lengths, steps), jnp.int32),
+        jnp.full(batch, steps if lengths is None else lengths, jnp.int32),
         jnp.full(1, reverse, jnp.int32),
     )
     outputs, final = _scan(_Settings(isa, wiring, mode, window), operands)
@@ -71,7 +70,8 @@ def kernel_scan(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _scan(settings: _Settings, operands: _Operands) -> tuple[Array, Array]:
-    return _run_forward(settings, operands, save=False)[:2]
+    outputs, final, _ = _run_forward(settings, operands, save=False)
+    return outputs, final
 
 
 def _run_forward(settings: _Settings, operands: _Operands, save: bool) -> tuple[Array, ...]:
@@ -133,8 +133,8 @@ def _sizes(settings: _Settings, operands: _Operands, chunk_rows: dict[int, int])
         "keys": keys,
         "features": len(operands.matrix),
         "units": units,
-        "saved_words": loops.saved_words(settings.isa, settings.wiring, units),
-        "chunk_rows": chunk_rows.get(settings.mode, chunk_rows[loops.DENSE]),
+        "saved_words": saved_words(settings.isa, settings.wiring, units),
+        "chunk_rows": chunk_rows[settings.mode],
     }
 
 
@@ -150,7 +150,7 @@ def _launch(
         sizes,
         results,
         sums,
-        loops.scratch(isa, wiring, sizes),
+        scratch(isa, wiring, sizes),
         most_parts=sizes["batch"] // FEWEST_SEQUENCES,
         work=rows * width * (sizes["features"] + sizes["units"]),
     )

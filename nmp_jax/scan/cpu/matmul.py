@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from nmp_jax.scan.cpu.code import Code, Int
+from nmp_jax.scan.cpu.code import Code
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
 from nmp_jax.scan.cpu.launch import Job, Launch
 from nmp_jax.scan.cpu.products import (
@@ -25,6 +25,7 @@ from nmp_jax.scan.cpu.products import (
     staged_rows,
     unstage,
 )
+from nmp_jax.scan.cpu.values import Int
 
 AXES = ("rows", "columns", "depth")
 BLOCK = 192  # along each axis; the operands and the sums of a block then fit in the cache
@@ -78,7 +79,7 @@ def _product(
     work = math.prod((rows, columns, depth))
     launch = Launch(isa, _emit, "product", sizes, results, sums, scratch, sizes[split] // 32, work)
     result, right_sum = launch(
-        left=left, right=right, bias=jnp.zeros(0) if bias is None else bias
+        left=left, right=right, bias=jnp.zeros(0, jnp.float32) if bias is None else bias
     ).values()
     return result, right_sum
 

@@ -10,18 +10,9 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from nmp_jax.scan.cpu.code import (
-    BFLOAT16,
-    FLOAT32,
-    Code,
-    Int,
-    Pointer,
-    Size,
-    Vector,
-    round_up,
-    subroutine,
-)
+from nmp_jax.scan.cpu.code import Code, subroutine
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
+from nmp_jax.scan.cpu.values import BFLOAT16, FLOAT32, Int, Pointer, Size, Vector, round_up
 
 
 class Rows(NamedTuple):

@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Bool, Float, Int
 
 from nmp_jax.scan.cpu.chunks import chunk_scratch, chunks, groups
-from nmp_jax.scan.cpu.code import Code, round_up, zero_outside
+from nmp_jax.scan.cpu.code import Code
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
 from nmp_jax.scan.cpu.launch import Job, Launch
 from nmp_jax.scan.cpu.products import (
@@ -25,6 +25,7 @@ from nmp_jax.scan.cpu.products import (
     staged_rows,
     unstage,
 )
+from nmp_jax.scan.cpu.values import round_up, zero_outside
 from nmp_jax.scan.cpu.vector_math import on_vectors
 from nmp_jax.scan.elementwise import describe, trace
 
@@ -93,32 +94,32 @@ def _emit(loss: ClosedJaxpr, code: Code, job: Job) -> None:
     ):
         with chunk.rows() as row:
             own = Rows(job.hidden, job.features).below(row.place)
-            stage(code, own, hidden.below(row.index), 1, job.features)
-        multiply(hidden, matrix, logits, chunk.count, width)
+            stage(code, own, hidden.below(row.slot), 1, job.features)
+        multiply(hidden, matrix, logits, chunk.size, width)
         with chunk.rows() as row, code.loop(job.window) as w:
             time = (row.time + 1) * job.every - 1 + w
             truth = targets.at(time * job.batch + row.sequence)
             for key, lanes in code.wide_vectors(job.keys, code.isa.registers // 8):
                 column, bias = w * padded_keys + key, (job.bias + (w * job.keys + key)).load(lanes)
                 cells = (
-                    logits.at(row.index, column).load() + bias,
+                    logits.at(row.slot, column).load() + bias,
                     (truth + key).load(lanes).differs(0.0),
                 )
                 value, slope = (zero_outside(lanes, x) for x in on_vectors(code, loss, cells))
-                slopes.at(row.index, column).store(slope)
+                slopes.at(row.slot, column).store(slope)
                 sums.at(job.features, column).add(slope)
                 sums.at(job.features + 1, column).add(value)
 
         with code.when(job.d_width):
-            left, right = (Panels(p, chunk.count) for p in (job.hidden_panels, job.slope_panels))
+            left, right = (Panels(p, chunk.size) for p in (job.hidden_panels, job.slope_panels))
             pack(code, hidden, left, job.features)
             pack(code, slopes, right, width)
             multiply(left, right, sums, job.features, width, add=1)
             d_hidden = float_rows(job.logits, job.features)
-            multiply(slopes, transposed, d_hidden, chunk.count, job.features)
+            multiply(slopes, transposed, d_hidden, chunk.size, job.features)
             with chunk.rows() as row:
                 own = Rows(job.d_hidden, job.features).below(row.place)
-                unstage(code, d_hidden.below(row.index), own, 1, job.features)
+                unstage(code, d_hidden.below(row.slot), own, 1, job.features)
 
     with code.loop(job.window) as w:
         own = Rows(job.d_weights + w * job.keys, outputs)

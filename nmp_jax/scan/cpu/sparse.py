@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from nmp_jax.scan.cpu.code import FLOAT32, INT32, INT64, Code, Int, Pointer, subroutine
+from nmp_jax.scan.cpu.code import Code, subroutine
 from nmp_jax.scan.cpu.products import Rows, column_tiles, interleaved, multiply_add, store_or_add
+from nmp_jax.scan.cpu.values import FLOAT32, INT32, INT64, Int, Pointer
 
 ENTRY_WORDS = 2
 
 
 class Entries(NamedTuple):
     start: Pointer
-    count: Int
+    size: Int
     first_index: Int  # is subtracted from each index
 
 
@@ -48,7 +49,7 @@ def list_nonzeros(
 
 def file_by_index(entries: Entries, row: Int, lists: Rows, counts: Pointer) -> None:
     """Appends (row, value) to the list of each entry's index."""
-    with row.code.loop(entries.count) as n:
+    with row.code.loop(entries.size) as n:
         entry = entries.start + n * ENTRY_WORDS
         index = entry[0] - entries.first_index
         count = counts[index]
@@ -69,7 +70,7 @@ def sum_rows(
             for place in places:
                 place.prefetch()
         sums = [[code.variable(code.zeros) for _ in range(per_word)] for _ in range(width)]
-        with code.loop(entries.count) as n:
+        with code.loop(entries.size) as n:
             entry = entries.start + n * ENTRY_WORDS
             row = staged.at(entry[0] - entries.first_index, column).to(FLOAT32)
             value = (entry + 1).broadcast()

@@ -3,14 +3,15 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from numpy.polynomial import Polynomial
 
-from nmp_jax.scan.cpu.code import BIT, FLOAT32, Code, Value, Vector
+from nmp_jax.scan.cpu.code import Code
+from nmp_jax.scan.cpu.values import BIT, FLOAT32, Value, Vector
 from nmp_jax.scan.elementwise import evaluate
 
 _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
@@ -35,7 +36,7 @@ def on_vectors(code: Code, function: ClosedJaxpr, arguments: Sequence[Vector]) -
         if dtype not in (np.float32, np.bool_) and (dtype != np.int32 or name not in _EXACT):
             raise NotImplementedError(f"the kernel lacks {name} of {dtype}")
         if name == "convert_element_type":
-            return _converted(*vectors, dtype)
+            return _converted(vectors[0], dtype)
         if name == "integer_pow":
             power = math.prod(vectors * abs(equation.params["y"]), start=code.zeros.like(1.0))
             return power if equation.params["y"] >= 0 else 1.0 / power
@@ -72,7 +73,7 @@ def _clipped(x: Vector, low: float, high: float) -> Vector:
     return _minimum(_maximum(x, x.like(low)), x.like(high))
 
 
-def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:
+def _polynomial(coefficients: Iterable[float], x: Vector) -> Vector:
     """Horner's rule. The constant term comes first."""
     *rest, highest = map(float, coefficients)
     return functools.reduce(lambda total, c: total * x + c, reversed(rest), x.like(highest))

@@ -25,13 +25,13 @@ class Schedule(NamedTuple):
 
 
 def kernel_scan(
+    interpret: bool,
     wiring: Wiring,
     weights: Weights,
     inputs: Float[Array, "T B I"],
     state: State,
     lengths: Int[Array, " B"] | None,
     reverse: bool | Bool[Array, ""],
-    interpret: bool,
 ) -> tuple[Float[Array, "T B H"], State]:
     (steps, batch, _), units = inputs.shape, len(weights.recurrent)
     more_units, more_batch = forward_plan(wiring, units).width - units, -batch % SEQUENCES

@@ -80,7 +80,8 @@ class Reader:
             return state, block_loss(logits, block)
         lengths, every = block.real.sum(0), block.every
         arguments = state, block.inputs, dropout, lengths_if_faster(every * lengths)
-        state, features = model.apply({"params": params}, *arguments, method="before_output")
+        applied: Tree = model.apply({"params": params}, *arguments, method="before_output")
+        state, features = applied
         layer = features[every - 1 :: every], params["output"]["kernel"], params["output"]["bias"]
         options = model.scan.model_dump()
         total = readout_loss(loss_and_slope, *layer, block.following, lengths, every, **options)
