@@ -11,6 +11,8 @@ from jax import lax, nn
 
 from nmp_jax.scan import CELLS, GRU, HOPPER, LSTM, TPU, Cell, bidirectional, pretend, scan
 from nmp_jax.scan.gpu.operations import NATIVE, lowerable
+from nmp_jax.scan.readout import readout_loss
+from nmp_jax.tasks.gap_filling.loss import loss_and_slope
 from tests.scan.support import assert_close, needs_kernel, random_case, values_and_gradients
 
 SCALE = jnp.float32(0.3)
@@ -72,6 +74,14 @@ class TestKernel:
         text = lowered(jax.pmap(jax.vmap(jax.vmap(jax.grad(loss)))), case.weights, case.inputs)
         assert ["3x5x2x9x16x" in results for results in launches(text)] == [True, True]
         assert "stablehlo.while" not in text
+
+    @pytest.mark.parametrize(("batch", "features", "keys"), [(7, 64, 64), (64, 192, 128)])
+    def test_the_output_layer_lowers_with_and_without_gradients(self, batch, features, keys):
+        shapes = (3, batch, features), (features, 2 * keys), (2 * keys,), (4, batch, keys), (batch,)
+        *layer, roll, lengths = (np.ones((2, *shape), np.float32) for shape in shapes)
+        loss = functools.partial(readout_loss, loss_and_slope)
+        for function in loss, jax.grad(loss, (0, 1, 2)):
+            assert len(launches(lowered(jax.vmap(function), *layer, roll > 0, lengths))) == 1
 
     def test_inference_saves_nothing(self):
         case = random_case(LSTM, steps=9, batch=8, units=64)

@@ -18,7 +18,8 @@ from nmp_jax.scan.gpu.operations import lowerable
 from nmp_jax.scan.gpu.plan import TILE
 
 _SLOTS = 2  # one tile is loaded while another is used
-_SWIZZLED = (plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128))
+_COPIED_ROWS = 8  # a copy starts at a multiple of this
+_SWIZZLED = (plgpu.TilingTransform((_COPIED_ROWS, TILE)), plgpu.SwizzleTransform(128))
 _COMPILER = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
@@ -35,7 +36,8 @@ def row_losses(
 
     F and K must be multiples of 64.
     """
-    (steps, batch, features), keys = hidden.shape, targets.shape[-1]
+    (steps, sequences, features), keys = hidden.shape, targets.shape[-1]
+    batch = sequences + -sequences % _COPIED_ROWS
     rows, tiles = steps * batch, len(bias) // TILE
 
     def kernel(hidden: Ref, matrix: Ref, bias: Ref, targets: Ref, *refs: Ref) -> None:
@@ -92,7 +94,8 @@ def row_losses(
             plgpu.wait_smem_to_gmem(0)
 
     def in_whole_tiles(x: Array) -> Array:
-        return jnp.pad(x.reshape(-1, x.shape[-1]).astype(jnp.bfloat16), [(0, -rows % TILE), (0, 0)])
+        x = jnp.pad(x.astype(jnp.bfloat16), [(0, 0), (0, batch - sequences), (0, 0)])
+        return jnp.pad(x.reshape(-1, x.shape[-1]), [(0, -rows % TILE), (0, 0)])
 
     def shared(*shape: int) -> Any:
         return plgpu.SMEM(shape, jnp.bfloat16, transforms=_SWIZZLED)
@@ -119,7 +122,7 @@ def row_losses(
         kernel_name="readout",
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(in_whole_tiles(hidden), matrix.astype(jnp.bfloat16), bias, in_whole_tiles(targets))
-    return tuple(x[:rows].reshape(steps, batch, *x.shape[1:]) for x in results)
+    return tuple(x[:rows].reshape(steps, batch, *x.shape[1:])[:, :sequences] for x in results)
 
 
 def _product(left: Ref | Array, right: Ref) -> Array:
