@@ -78,7 +78,9 @@ FUNCTIONS = {
     "rsqrt": lax.rsqrt,
     "powers": lambda x: jnp.square(x) + x**-2 + abs(x) ** 0.3,
     "clamp": lambda x: lax.clamp(-1.0, jnp.minimum(3.0, jnp.maximum(-2.0, x)), 2.0),
-    "logic": lambda x: jnp.where(((x < 0) | (x >= 2)) & ~(x <= -3) & (x != 4), 1, 0) + (x == 1),
+    "logic": lambda x: (
+        jnp.where(((x < 0) | (x >= 2)) & ~(x <= -3) & (x != 4), 1, 0) + 0.5 * (x == 1)
+    ),
 }
 
 
@@ -184,7 +186,7 @@ def test_the_handler_agrees_with_the_header_in_jaxlib():
     source += "".join(f"static_assert({claim});\n" for claim in claims)
     if jax.__version_info__ >= (0, 11):  # which renamed these
         source = source.replace("Extension_Base", "InternalExtension")
-        source = source.replace("Extension_Type", "InternalExtensionType")
+        source = source.replace("Extension_Type", "InternalExtension_Type")
     command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{jax.ffi.include_dir()}", "-xc++", "-"]
     checked = subprocess.run(command, input=source, text=True, capture_output=True)
     assert checked.returncode == 0, checked.stderr
