@@ -48,7 +48,8 @@ def encode_events(events: Events, settings: Settings) -> Record:
     work = Work.of(notes)
     if not Routing(events).is_general_midi:  # older models may know the file by other notes
         with contextlib.suppress(MidiError):
-            if (first := Work.of(to_notes(without_routing(events)))).digest != work.digest:
+            first = Work.of(former) if len(former := to_notes(without_routing(events))) else work
+            if first.digest != work.digest:
                 arrays = arrays | {"first_work": first.hashes}
     return Record(
         arrays=arrays

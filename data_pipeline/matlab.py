@@ -64,10 +64,8 @@ def _to_roll(cell: Any) -> Bool[np.ndarray, "T 88"] | None:
 
     if np.shape(cell)[1:] != (len(_KEYS),) or cell.dtype.kind not in "biuf":
         return None
-    if (
-        cell.shape[0] > MAX_STEPS
-        or not np.isin(cell.data if issparse(cell) else cell, (0, 1)).all()
-    ):
+    values = cell.data if issparse(cell) else cell
+    if cell.shape[0] > MAX_STEPS or not np.isin(values, (0, 1)).all():
         return None
     return cell.astype(bool).toarray(order="C") if issparse(cell) else cell.astype(bool)
 

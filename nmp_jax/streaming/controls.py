@@ -17,7 +17,7 @@ from data_pipeline.channels import (
     PEDALS,
     RESET_VALUES,
 )
-from nmp_jax.streaming.doubt import Doubt, LengthStatistics, Loss
+from nmp_jax.streaming.doubt import LONGEST_DOUBT, Doubt, LengthStatistics, Loss
 from nmp_jax.streaming.link import Arrival
 from nmp_jax.streaming.sender_state import PROGRAM, WHEEL
 

@@ -93,6 +93,13 @@ def test_duplicates_and_their_look_alikes(arriving, expected):
     assert played == [arriving[index][1] for index in expected] and concealer.close() == []
 
 
+def test_a_repeated_change_of_pedal_is_dropped_and_cannot_hang():
+    concealer = holding(pedal(0), pedal(127))
+    concealer.heartbeat(0.0)
+    assert fed(concealer, [(0.0, pedal(0)), (0.0, pedal(127))]) + concealer.tick(29) == []
+    assert concealer.tick(30) == [pedal(0)]  # the repeat may have been a real release
+
+
 def test_a_message_that_is_known_to_be_unique_is_never_dropped():
     concealer = holding(on(60))
     assert concealer.receive(on(60), 0.0, unique=True) == [on(60)]
