@@ -5,13 +5,15 @@ not depend on which thread takes it, so neither do the results.
 """
 
 import contextlib
+import mmap
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
 from nmp_jax.scan.cpu.code import Code, subroutine
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
-from nmp_jax.scan.cpu.values import BYTE, INT32, INT64, POINTER, VOID, Int, Pointer
+from nmp_jax.scan.cpu.values import BYTE, INT32, INT64, POINTER, VOID, Int, Pointer, round_up
 
 NAME = "handler"
 
@@ -41,6 +43,7 @@ API_VERSION = 0, 1
 
 # The 64-bit fields of the block that the threads share. The buffers' addresses follow them.
 _JOBS, _NEXT_JOB, _JOBS_DONE, _NEXT_WORKER, _HOLDERS, _BUFFERS = range(6)
+_HUGE_PAGE = 2**21
 
 RunJob = Callable[[Code, Int, Int, Sequence[Pointer]], None]
 
@@ -48,7 +51,8 @@ RunJob = Callable[[Code, Int, Int, Sequence[Pointer]], None]
 def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results: int) -> ir.Module:
     """Builds the handler around `run_job(code, job, worker, buffers)`.
 
-    The first operand is a table of 64-bit integers, which opens with the jobs and the workers.
+    The first operand is a table of 64-bit integers, which opens with the number of jobs, the number
+    of workers, and the bytes of each result.
     """
     module = ir.Module()
 
@@ -79,6 +83,8 @@ def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results:
         for i in range(count)
     ]
     jobs, workers = (buffers[0].to(INT64)[i] for i in range(2))
+    for i, buffer in enumerate(buffers[operands:]):
+        _ask_for_huge_pages(buffer, buffers[0].to(INT64)[2 + i])
     # It is on the heap, since a thread may start only after this call has returned.
     size = INT64(_BUFFERS + len(buffers))
     shared = Pointer(code, code.call("calloc", POINTER, size, INT64(8)), INT64)
@@ -90,7 +96,7 @@ def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results:
         error = _call_xla(
             frame, "ThreadPool_Schedule", task=Pointer(code, task.function), **arguments
         )
-        with code.when(_is_set(error)):  # there is no pool, so the caller takes every job
+        with code.when(error.address):  # there is no pool, so the caller takes every job
             _call_xla(frame, "Error_Destroy", error=error)
             _release(shared)
     work(code, shared)
@@ -104,7 +110,7 @@ def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results:
 def _answer_metadata(frame: Pointer) -> None:
     """XLA's first call only asks which version of its interface the handler was written for."""
     code, extension = frame.code, _field(frame, "CallFrame.extension_start")[0]
-    with code.when(_is_set(extension)):
+    with code.when(extension.address):
         kind = _field(extension, "Extension_Base.type").to(INT32)[0]
         with code.when(kind.equals(METADATA_EXTENSION)):
             metadata = _field(extension, "Metadata_Extension.metadata")[0]
@@ -112,6 +118,18 @@ def _answer_metadata(frame: Pointer) -> None:
             for name, value in zip(names, (*API_VERSION, 0), strict=True):
                 _field(metadata, f"Metadata.{name}").to(INT32)[0] = value
             code.builder.ret(POINTER(None))
+
+
+def _ask_for_huge_pages(buffer: Pointer, size: Int) -> None:
+    """A large buffer is often fresh from the system, and faulting it in by small pages is slow."""
+    if sys.platform != "linux":
+        return
+    code, address = buffer.code, buffer.address
+    skipped = round_up(address, _HUGE_PAGE) - address
+    with code.when(size >= skipped + _HUGE_PAGE):
+        length = (size - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        start = buffer.to(BYTE) + skipped
+        code.call("madvise", INT32, start.ir, length.ir, INT32(mmap.MADV_HUGEPAGE))
 
 
 def _call_xla(frame: Pointer, name: str, **fields: Pointer) -> Pointer:
@@ -144,10 +162,6 @@ def _flushing_subnormals(code: Code) -> Iterator[None]:
 
 def _field(struct: Pointer, name: str) -> Pointer:
     return (struct.to(BYTE) + OFFSETS[name]).to(POINTER)
-
-
-def _is_set(pointer: Pointer) -> Int:
-    return Int(pointer.code, pointer.code.builder.ptrtoint(pointer.ir, INT64))
 
 
 def _add(counter: Pointer, amount: int) -> Int:

@@ -6,6 +6,7 @@ into parts that share no output, or that each add up their own share of one.
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import types
@@ -82,23 +83,23 @@ class Launch:
 
     def module(self, dtypes: Mapping[str, str]) -> ir.Module:
         arrays = {**dtypes, **dict.fromkeys([*self.results, *self.sums], "float32")}
+        results = len(self.results) + len(self.sums) + 1  # the last is working memory
 
         def run_job(code: Code, index: Int, worker: Int, buffers: Sequence[Pointer]) -> None:
             table, *own, memory = buffers
-            entries = (table.to(INT64)[i] for i in range(2, 1000))  # in the order of `_call`
+            entries = map(table.to(INT64).__getitem__, itertools.count(2 + results))  # see `_call`
             parts, memory_size = next(entries), next(entries)
             job = Job(part=index % parts, parts=parts)
             for (name, dtype), buffer in zip(arrays.items(), own, strict=True):
                 offset = index // parts * next(entries) + job.part * next(entries)
                 setattr(job, name, buffer.to(_ELEMENTS[dtype]) + offset)
-            misalignment = Int(code, code.builder.ptrtoint(memory.ir, INT64)) // 4 % LINE
+            misalignment = memory.address // 4 % LINE
             memory += worker * memory_size + LINE - misalignment
             vars(job).update({name: memory + next(entries) for name in self.scratch})
             vars(job).update({name: next(entries) for name in self.sizes})
             self.emit(code, job)
 
-        results = len(self.results) + len(self.sums)
-        return handler_module(self.isa, run_job, 1 + len(dtypes), results + 1)
+        return handler_module(self.isa, run_job, 1 + len(dtypes), results)
 
     def _call(self, target: str, arrays: Sequence[Array]) -> list[Array]:
         """Each array has a first axis of instances, whose length is 1 if they all share it."""
@@ -114,12 +115,13 @@ class Launch:
         strides = [(math.prod(x.shape[1:]) * (len(x) > 1), 0) for x in arrays]
         strides += [(size, 0) for size in map(math.prod, self.results.values())]
         strides += [(parts * size, size) for size in map(math.prod, self.sums.values())]
-        header = instances * parts, workers, parts, offsets[-1]
-        table = np.array([*header, *np.ravel(strides), *offsets[:-1], *self.sizes.values()], "i8")
-
         shapes = [(instances, *shape) for shape in self.results.values()]
         shapes += [(instances, parts, *shape) for shape in self.sums.values()]
         shapes += [(workers * int(offsets[-1]) + LINE,)]
+
+        for_handler = instances * parts, workers, *(4 * math.prod(shape) for shape in shapes)
+        for_job = parts, offsets[-1], *np.ravel(strides), *offsets[:-1], *self.sizes.values()
+        table = np.array([*for_handler, *for_job], np.int64)
         call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(s, jnp.float32) for s in shapes])
         *filled, _ = call(table.view(np.int32), *arrays)
         shared = len(self.results)

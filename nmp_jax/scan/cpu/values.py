@@ -121,6 +121,10 @@ class Pointer(Value):
         offsets = [self.code.integer(offset).ir]
         return self.holding(self.code.builder.gep(self.ir, offsets, source_etype=self.element))
 
+    @property
+    def address(self) -> Int:
+        return Int(self.code, self.code.builder.ptrtoint(self.ir, INT64))
+
     def to(self, element: Any) -> "Pointer":
         return dataclasses.replace(self, element=element)
 
