@@ -43,6 +43,7 @@ class Piece:
     playing: Playing | None = dataclasses.field(default=None, repr=False)  # on the clock
     # How many notes have each pitch, and each velocity.
     histograms: UInt32[np.ndarray, "2 128"] | None = dataclasses.field(default=None, repr=False)
+    group: str = ""  # a manifest's name for its work
 
     @property
     def roll(self) -> Bool[np.ndarray, "T K"]:
@@ -110,6 +111,7 @@ def load_corpus(source: str | Path, settings: Settings) -> Corpus:
             seconds=record.facts["seconds"],
             work=work,
             histograms=record.arrays["histograms"],
+            group=entry.group,
             **_encoded(record, settings),
         )
         for entry, record, work, split in zip(entries, records, works, splits, strict=True)
