@@ -4,10 +4,11 @@ import io
 import logging
 import sys
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 
 from absl import flags
 
-from data_pipeline.errors import UserError, nearest, up_to_address
+from data_pipeline.errors import UserError, is_out_of_memory, nearest, up_to_address
 
 INTERRUPTED = 130  # what shells report for Ctrl-C
 
@@ -32,11 +33,25 @@ def run_command(
     try:
         _parse(own, positional)
         action(own)
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+    except Exception as error:
+        if (explanation := _explain(error)) is None:
+            raise
+        sys.exit(f"error: {' '.join(explanation.splitlines())}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(INTERRUPTED)
+
+
+def _explain(error: Exception) -> str | None:
+    """Returns the cause and the mend, or None for a bug, which keeps its traceback."""
+    mend = "stop other programs, allow this one more, or give it less data or a smaller model"
+    if isinstance(error, UserError):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"out of memory; {mend}"
+    if isinstance(error, BrokenExecutor):
+        return f"a worker process was killed, most likely for want of memory; {mend}"
+    return str(error) if isinstance(error, OSError) else None
 
 
 def _parse(own: flags.FlagValues, positional: str | None) -> None:
@@ -48,6 +63,11 @@ def _parse(own: flags.FlagValues, positional: str | None) -> None:
         raise UserError(f"unknown flag --{up_to_address(error.flagname)}; {hint}") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}; see --help") from None
+    for name in own:
+        if own[name].present > 1 and not isinstance(own[name], flags.MultiFlag):
+            listed = isinstance(own[name].value, list)
+            mend = "join its values with commas" if listed else "it takes one value, so keep one"
+            raise UserError(f"--{name} is given {own[name].present} times; {mend}")
     if stray and positional:
         own[positional].parse(stray)
     elif stray:

@@ -1,7 +1,16 @@
 """Mistakes that a user can mend. Commands print them as one line, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+# How XLA, TensorStore, C++ and the system's loader say it. None has an error type for it.
+_NO_MEMORY = re.compile(
+    "RESOURCE_EXHAUSTED|out of memory|bad_alloc|cannot allocate memory|failed to map segment",
+    re.IGNORECASE,
+)
 
 
 class UserError(Exception):
@@ -28,3 +37,29 @@ def up_to_address(text: str) -> str:
     """What a user typed, safe to quote: the rest of a URL may hold a password."""
     start, scheme_end, _ = text.partition("://")
     return f"{start}://…" if scheme_end else text
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error, then the one that it was raised from, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def system_error(error: BaseException) -> OSError | None:
+    """Returns the operating system's error behind `error`, even if TensorStore made text of it."""
+    for cause in causes(error):
+        if isinstance(cause, OSError):
+            return cause
+        if code := re.search(r"os_error_code='(\d+)'", str(cause)):
+            return OSError(int(code[1]), os.strerror(int(code[1])))
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether the host or a device ran out of memory, whichever library reports it."""
+    if system := system_error(error):  # a full disk is an exhausted resource too
+        return system.errno == errno.ENOMEM
+    return any(
+        isinstance(each, MemoryError) or _NO_MEMORY.search(str(each)) for each in causes(error)
+    )

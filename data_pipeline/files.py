@@ -1,6 +1,7 @@
-"""Where caches live, and how files are written so that a crash leaves no half of one."""
+"""Where files live, how they are locked, and how they are written so that none is half made."""
 
 import contextlib
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -8,6 +9,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+
+from data_pipeline.errors import UserError
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands `~` and `~user` as a shell does, which keeps `~take` if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises in that case)
 
 
 def cache_folder() -> Path:
@@ -34,3 +42,26 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def file_lock(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Takes a lock that dies with its holder. Gives whether it is held, as it is after waiting."""
+    import filelock
+
+    lock = filelock.FileLock(path, fallback_to_soft=False)  # a marker file would outlive a kill
+    try:
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=wait, poll_interval=0.005)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise
+        raise UserError(
+            f"{path.parent} is on a file system that cannot lock files "
+            f"(flock: {os.strerror(error.errno)}); use a folder on a local disk, or have this one "
+            "mounted with locking (Lustre's `-o flock`, or NFS's lock service)"
+        ) from None
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()

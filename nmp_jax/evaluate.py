@@ -72,7 +72,7 @@ def evaluate(
         logger.info("%d pieces are played in no genre, having none of: %s", strangers, known)
 
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first
-    from nmp_jax.tasks import make_task
+    from nmp_jax.tasks.problem import check_trained, make_task
 
     task = make_task(config, habits._asdict() if habits else None)
     scored = [piece for piece in pieces if task.usable(piece)]
@@ -84,7 +84,7 @@ def evaluate(
         logger.info("%d pieces are too short to score", len(pieces) - len(scored))
     logger.info("scoring %d pieces: %s", len(scored), ", ".join(piece.name for piece in scored))
     if trained:
-        task.check_fits(trained.params)
+        check_trained(task, trained.params)
         return task.test_scores(trained.params, trained.calibration, scored)
     baselines = task.baseline_scores(scored)
     if model not in baselines:

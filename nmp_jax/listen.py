@@ -22,6 +22,7 @@ from absl import flags
 from data_pipeline import UserError
 from data_pipeline.command import run_command
 from data_pipeline.dynamics.habits import Habits
+from data_pipeline.files import user_path
 from data_pipeline.sources import list_source
 from nmp_jax import runtime
 from nmp_jax.config import load_config
@@ -56,12 +57,12 @@ def build(
         soundfont: By default, the system's.
         seed: Makes the build repeatable. Whoever knows it can work out the answers.
     """
-    folder = Path(output).expanduser().resolve()
+    folder = user_path(output).resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{output} is not an empty folder, and may hold a key; give a new one")
     if questions < 1 or (seed or 0) < 0:
         raise UserError("give at least one question, and a seed that is not negative")
-    synthesiser = Synthesiser.find(Path(soundfont).expanduser() if soundfont else None)
+    synthesiser = Synthesiser.find(user_path(soundfont) if soundfont else None)
     trained, changes = load_model(model, task="dynamics"), {"data.source": str(data)}
     corpus = load_for_scoring(load_config(trained.config, changes), changes, trained.works)
     pieces = unseen(corpus.part("test") if corpus.split_given else corpus.pieces, trained.works)
@@ -88,10 +89,10 @@ def score(key: PathLike, answers: PathLike | Iterable[PathLike]) -> dict[str, di
         key: A test's `key.json`.
         answers: The files that listeners saved, or folders of them.
     """
-    key_path, files = Path(key).expanduser(), []
+    key_path, files = user_path(key), []
     key_path = key_path / KEY_FILE if key_path.is_dir() else key_path
     for each in [answers] if isinstance(answers, str | os.PathLike) else answers:
-        path = Path(each).expanduser()
+        path = user_path(each)
         files += sorted(path.rglob("[!.]*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]
     return score_answers(key_path, [file for file in files if not file.samefile(key_path)])
 

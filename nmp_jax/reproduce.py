@@ -12,6 +12,7 @@ from pathlib import Path
 from absl import flags
 
 from data_pipeline.command import run_command
+from data_pipeline.files import user_path
 from nmp_jax.report import report
 from nmp_jax.reporting.results import read_results, runs_of
 from nmp_jax.reporting.tables import summary_table
@@ -38,8 +39,8 @@ def reproduce(
         corpora: A folder with `jsb`, `nottingham`, `piano_midi` and `piano_dataset` in it, in
             place of downloads.
     """
-    folder = Path(workdir or f"runs/reproduction{'-quick' if quick else ''}").expanduser()
-    local = Path(corpora).expanduser() if corpora else None
+    folder = user_path(workdir or f"runs/reproduction{'-quick' if quick else ''}")
+    local = user_path(corpora) if corpora else None
     overrides = {
         name: experiments.local_sources(name, local) | (experiments.QUICK[name] if quick else {})
         for name in experiments.chosen(only)

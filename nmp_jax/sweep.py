@@ -15,6 +15,7 @@ from absl import flags
 
 from data_pipeline import UserError
 from data_pipeline.command import run_command
+from data_pipeline.files import user_path
 from nmp_jax import runtime
 from nmp_jax.config.command_line import default_workdir, define_run_flags, where_to_look
 from nmp_jax.config.loading import Overrides
@@ -60,7 +61,7 @@ def _run(
         raise UserError(
             "TPE needs every result, so it cannot be sharded; use --storage, or sample at random"
         )
-    folder = WorkFolder(Path(workdir).expanduser())
+    folder = WorkFolder(user_path(workdir))
     folder.check(resolved.settings())
 
     runtime.configure()  # JAX takes seconds to load, so mistakes are reported first

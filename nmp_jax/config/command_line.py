@@ -8,6 +8,7 @@ from pathlib import Path
 
 from absl import flags
 
+from data_pipeline.files import user_path
 from data_pipeline.sources import CORPUS_NAMES
 from nmp_jax.config.loading import Overrides, load_config, parse_overrides, presets
 from nmp_jax.config.schema import Config
@@ -41,7 +42,7 @@ def resolve(
 
 
 def with_absolute_source(config: Config) -> Config:
-    path = Path(config.data.source).expanduser()
+    path = user_path(config.data.source)
     return load_config(config, {"data.source": str(path.resolve())}) if path.exists() else config
 
 

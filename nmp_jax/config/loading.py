@@ -12,6 +12,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from data_pipeline.errors import UserError, nearest, up_to_address
+from data_pipeline.files import user_path
 from nmp_jax.config.schema import MODELS, Config
 
 MAX_FILE_BYTES = 1 << 20
@@ -47,7 +48,7 @@ def read_settings(
     if name is None:
         return {}
     beside = extended_by[-1].parent if extended_by else Path()
-    path = presets().get(str(name), beside / Path(name).expanduser()).resolve()
+    path = presets().get(str(name), beside / user_path(name)).resolve()
     if not path.is_file():
         raise ConfigError(
             f'"{name}" is neither a file nor a preset; {nearest(str(name), presets())}'

@@ -3,17 +3,15 @@
 import dataclasses
 import json
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from data_pipeline import UserError, WorkSet
 from data_pipeline.errors import nearest
-from data_pipeline.files import atomic_write
+from data_pipeline.files import atomic_write, user_path
 from nmp_jax.config.loading import flatten, validate
 from nmp_jax.config.schema import Config, TaskName
 
@@ -69,7 +67,7 @@ def load_model(
 
 
 def _locate(model: str | os.PathLike[str], also: Iterable[str]) -> Path:
-    path, bundled = Path(model).expanduser(), bundled_models()
+    path, bundled = user_path(model), bundled_models()
     if str(model) in bundled and not (path.is_file() or (path / FILE_NAME).exists()):
         return bundled[str(model)]
     if not path.exists():
@@ -87,23 +85,35 @@ def _locate(model: str | os.PathLike[str], also: Iterable[str]) -> Path:
 
 
 def _read(path: Path) -> TrainedModel:
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            header = json.loads(file["header"].tobytes())
+    with path.open("rb") as file:
+        try:
+            header, arrays = _unpacked(file)
             if header["format"] > FORMAT:
                 raise UserError(f"{path} was written by a newer nmp_jax; upgrade to open it")
-            arrays = _nested(dict(file))
-        return TrainedModel(
-            config=validate(flatten(header["config"])),
-            params=arrays.get("params", {}),
-            calibration=header["calibration"],
-            works=WorkSet.from_arrays(arrays["works"]),
-            data_fingerprint=header["data_fingerprint"],
-            step=header["step"],
-            credit=header.get("credit", ""),
-        )
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{path} is damaged, or is not an nmp_jax model file") from error
+            return TrainedModel(
+                config=validate(flatten(header["config"])),
+                params=arrays.get("params", {}),
+                calibration=header["calibration"],
+                works=WorkSet.from_arrays(arrays["works"]),
+                data_fingerprint=header["data_fingerprint"],
+                step=header["step"],
+                credit=header.get("credit", ""),
+            )
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # a flipped bit can make zipfile raise almost anything
+            raise UserError(
+                f"{path} is damaged, or is not an nmp_jax model file; copy or export it again"
+            ) from error
+
+
+def _unpacked(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the header and the nested arrays."""
+    with np.load(file, allow_pickle=False) as archive:
+        # NumPy trusts each array's own header, and may never read as far as the checksum.
+        if damaged := archive.zip.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+        return json.loads(archive["header"].tobytes()), _nested(dict(archive))
 
 
 def _by_path(tree: dict[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
