@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from data_pipeline.errors import DataError
-from data_pipeline.files import cache_folder
+from data_pipeline.files import cache_folder, file_lock
 from data_pipeline.listing import Entry, is_midi_name, list_folder, midi_names
 from data_pipeline.manifest import list_manifest
 
@@ -126,10 +126,8 @@ def _is_genuine(folder: Path, download: Download) -> bool:
 
 def _fetch(name: str, download: Download, home: Path) -> None:
     """Makes the corpus appear in `home` whole and checked, or not at all."""
-    import filelock
-
     home.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(home / ".lock"):
+    with file_lock(home / ".lock"):
         if midi_names(home):  # another process was quicker
             return
         failures = []
