@@ -10,8 +10,9 @@ from pathlib import Path
 
 from absl import flags
 
-from data_pipeline import UserError
 from data_pipeline.command import run_command
+from data_pipeline.files import user_path
+from data_pipeline.outputs import check_new, check_suffix
 from nmp_jax.config import load_config
 from nmp_jax.training.model_file import load_model
 
@@ -30,11 +31,9 @@ def export(
         credit: Who made the training data, and under which licence; stored in the file.
         overwrite: Replaces an existing file.
     """
-    trained, path = load_model(model), Path(output).expanduser()
-    if path.is_dir():
-        raise UserError(f"{path} is a folder; give a file's name, such as {path / 'mine.npz'}")
-    if path.exists() and not overwrite:
-        raise UserError(f"{path} exists; give another output, or add --overwrite")
+    trained, path = load_model(model), user_path(output)
+    check_new([path], [], overwrite)  # with `overwrite`, a model file may be given a new credit
+    check_suffix(path, (".npz", ""), "model file")
     source = trained.config.data.source
     config = load_config(trained.config, {"data.source": Path(source).name or source})
     dataclasses.replace(trained, config=config, credit=credit or trained.credit).save(path)

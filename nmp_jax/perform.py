@@ -23,7 +23,7 @@ from data_pipeline.command import run_command
 from data_pipeline.dynamics.habits import ANY, Blend, Habits
 from data_pipeline.dynamics.shaping import Shaping
 from data_pipeline.events import parse_events, read_bytes
-from data_pipeline.files import atomic_write
+from data_pipeline.files import atomic_write, user_path
 from data_pipeline.notes import to_notes, with_velocities
 from data_pipeline.outputs import save_picture
 from nmp_jax import runtime
@@ -75,12 +75,12 @@ def perform(
         tracks: Changes only these, counted from 1.
         channels: Likewise, from 1 to 16.
         picture: Where to draw the velocities before and after: a file, or a folder for a folder.
-        overwrite: Replaces an existing output even if it is not a version of the input.
+        overwrite: Replaces an existing output or picture.
     """
     shaping, selection = Shaping(amount, level, replace, raw), choices.Selection(tracks, channels)
-    source = Path(input).expanduser()
-    drawn = Path(picture).expanduser() if picture else None
-    jobs = choices.plan(source, Path(output).expanduser(), drawn)
+    source = user_path(input)
+    drawn = user_path(picture) if picture else None
+    jobs = choices.plan(source, user_path(output), drawn, overwrite)
     trained = load_model(model, task="dynamics")
     habits = Habits(**trained.calibration)
     blend = habits.blend(choices.genre_shares(genre or ANY, habits.genres))
@@ -95,7 +95,7 @@ def perform(
     written = []
     for number, job in enumerate(jobs, 1):
         try:
-            written.append(_one(job, performer, selection, blend, shaping, overwrite))
+            written.append(_one(job, performer, selection, blend, shaping))
         except MidiError as error:
             if not source.is_dir():
                 raise MidiError(f"{job.source}: {error}") from None
@@ -116,13 +116,10 @@ def _one(
     selection: choices.Selection,
     blend: Blend,
     shaping: Shaping,
-    overwrite: bool,
 ) -> Performed:
     events = parse_events(read_bytes(job.source))
     notes = to_notes(events)
     chosen = selection.of(notes)
-    if not overwrite:
-        choices.check_replaceable(job.target, events.data, notes)
     if remarks := [*events.damage, *([] if len(notes) else ["it has no pitched notes"])]:
         logger.warning("%s: %s", job.source, "; ".join(remarks))
     velocities = performer().velocities(events, notes, chosen, blend, shaping)
@@ -167,7 +164,7 @@ def _flags() -> flags.FlagValues:
     for name, meaning in (
         ("replace", "Discards the input's dynamics."),
         ("raw", "Writes the model's predictions as they are, which vary less than a human."),
-        ("overwrite", "Replaces an output that is not a version of the input."),
+        ("overwrite", "Replaces an existing output or picture."),
     ):
         flags.DEFINE_bool(name, False, meaning, flag_values=own)
     for name in ("input", "output"):

@@ -13,8 +13,8 @@ from absl import flags
 
 from data_pipeline import UserError
 from data_pipeline.command import run_command
-from data_pipeline.files import atomic_write
-from data_pipeline.outputs import check_new
+from data_pipeline.files import atomic_write, user_path
+from data_pipeline.outputs import check_new, check_suffix
 from nmp_jax.reporting.page import SIGNATURE
 from nmp_jax.reporting.results import read_results
 
@@ -36,7 +36,7 @@ def report(
         figures: A folder in which to save every figure as SVG.
         overwrite: Replaces an existing output or figure.
     """
-    paths = [*dict.fromkeys(Path(each).expanduser() for each in workdirs)]
+    paths = [*dict.fromkeys(user_path(each) for each in workdirs)]
     if not paths:
         raise UserError("give the work folder of a run or a sweep; see --help")
     names = [path.resolve().name for path in paths]
@@ -44,9 +44,8 @@ def report(
         names = [*map(str, paths)]
     results = [each for pair in zip(paths, names, strict=True) for each in read_results(*pair)]
     own = paths[0] / "report.html" if len(paths) == 1 else None
-    target = Path(output).expanduser() if output else own or Path("report.html")
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"the output {target} should end in .html")
+    target = user_path(output) if output else own or Path("report.html")
+    check_suffix(target, (".html", ".htm"), "output")
     renewed = target == own and target.is_file() and SIGNATURE in target.read_bytes()[:1000]
     check_new([target], [], overwrite or renewed)
 
@@ -54,7 +53,7 @@ def report(
 
     page, files = build_page(results), {}
     if figures:
-        files = {Path(figures).expanduser() / name: svg for name, svg in page.figures.items()}
+        files = {user_path(figures) / name: svg for name, svg in page.figures.items()}
     check_new([*files], [], overwrite)
     for path, content in (files | {target: page.render()}).items():
         with atomic_write(path) as file:

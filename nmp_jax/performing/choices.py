@@ -11,9 +11,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from data_pipeline import MidiError, Notes, UserError
-from data_pipeline.events import MAX_FILE_BYTES
 from data_pipeline.listing import midi_names
-from data_pipeline.outputs import check_new, check_picture
+from data_pipeline.outputs import check_midi, check_new, check_picture
 
 
 def genre_shares(genre: str | Mapping[str, float], known: Collection[str]) -> dict[str, float]:
@@ -72,13 +71,15 @@ class Job(NamedTuple):
     picture: Path | None
 
 
-def plan(source: Path, target: Path, picture: Path | None) -> list[Job]:
-    """A job for a file, or for each MIDI file under a folder. No job writes over an input."""
+def plan(source: Path, target: Path, picture: Path | None, overwrite: bool) -> list[Job]:
+    """Returns a job for a file, or for each MIDI file under a folder, with its outputs checked."""
     if not source.exists():
         raise UserError(f"{source} does not exist; check the path")
     if not source.is_dir():
         picture = picture and check_picture(picture)
-        jobs = [Job(source, target / source.name if target.is_dir() else target, picture)]
+        jobs = [
+            Job(source, target / source.name if target.is_dir() else check_midi(target), picture)
+        ]
     else:
         jobs = [
             Job(source / name, target / name, picture and picture / f"{name}.png")
@@ -91,17 +92,5 @@ def plan(source: Path, target: Path, picture: Path | None) -> list[Job]:
         if file := next((each for each in (target, picture) if each and each.is_file()), None):
             raise UserError(f"{file} is a file; give a folder, since the input is one")
     outputs = [path for job in jobs for path in (job.target, job.picture) if path]
-    check_new(outputs, [job.source for job in jobs], overwrite=True)  # see `check_replaceable`
+    check_new(outputs, [job.source for job in jobs], overwrite)
     return jobs
-
-
-def check_replaceable(target: Path, data: bytes, notes: Notes) -> None:
-    """An existing output may be replaced if it is empty, or the same file with other velocities."""
-    size = target.stat().st_size if target.exists() else 0
-    if size == len(data) <= MAX_FILE_BYTES:
-        differs = np.fromfile(target, np.uint8) != np.frombuffer(data, np.uint8)
-        differs[notes.velocity_offset] = False
-        if not differs.any():
-            return
-    if size:
-        raise MidiError(f"{target} holds something else; give another output, or add --overwrite")

@@ -10,6 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure, SubFigure
 
 COLOURS = {"cmap": "viridis", "clim": (20, 110)}
+MOST_VECTOR_NOTES = 2000  # more are drawn as pixels, even in an SVG or a PDF
 
 
 class Timed(Protocol):
@@ -50,6 +51,9 @@ def _compare(
         lines = _roll(axes, notes, velocities)
         axes.set_ylabel(f"{label}: pitch")
         curves.plot(notes.start_seconds, velocities, ".", color=colour, ms=size, label=label)
+    for axes in (*rolls, curves):
+        for marks in (*axes.collections, *axes.lines):
+            marks.set_rasterized(len(notes.pitch) > MOST_VECTOR_NOTES)
     curves.set(xlabel="seconds", ylabel="velocity", ylim=(0, 128))
     curves.legend(
         loc="lower left", bbox_to_anchor=(0, 0.98), ncols=2, markerscale=8 / size, frameon=False

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import mido
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 
 from data_pipeline import MidiError, UserError, read_midi
 from data_pipeline.dynamics.shaping import Shaping
+from data_pipeline.outputs import save_picture
 from nmp_jax.perform import perform
+from nmp_jax.reporting.velocities import before_and_after
 from nmp_jax.training.model_file import bundled_models, load_model
 from tests.data_pipeline.building import smf, write_files
 from tests.dynamics.playing import part, piano, played, program
@@ -137,10 +140,10 @@ def test_tracks_channels_and_a_bands_balance(tmp_path):
     assert everything.after[track == 2].mean() == pytest.approx(100, abs=2)
     assert output.read_bytes().endswith(part(tune, 9))
     assert (tmp_path / "$band^$.png").read_bytes().startswith(b"\x89PNG")
-    (some,) = perform(source, output, tracks=[1, 2], channels=[2, 3])
+    (some,) = perform(source, output, tracks=[1, 2], channels=[2, 3], overwrite=True)
     assert set(track[some.after != some.before]) == {1}
     with pytest.raises(MidiError, match=r"track 4 has no pitched notes.*1, 2, 3"):
-        perform(source, output, tracks=[4])
+        perform(source, output, tracks=[4], overwrite=True)
 
 
 def test_genres_blend_and_the_inputs_velocities_are_not_heard(touch_run, tmp_path):
@@ -148,7 +151,7 @@ def test_genres_blend_and_the_inputs_velocities_are_not_heard(touch_run, tmp_pat
     files = {"a.mid": piano(notes), "b.mid": piano([(*note[:3], 1) for note in notes])}
     source = write_files(tmp_path / "in", files)
     up, down, blend = (
-        perform(source, tmp_path / "out", touch_run[0], genre, raw=True)
+        perform(source, tmp_path / "out", touch_run[0], genre, raw=True, overwrite=True)
         for genre in ("up", "Down", "up=3, down=1")
     )
     np.testing.assert_array_equal(up[0].after, up[1].after)
@@ -159,18 +162,44 @@ def test_nothing_of_the_users_is_overwritten(score, tmp_path):
     original, other = score.read_bytes(), tmp_path / "other.mid"
     other.write_bytes(piano(played(0)))
     os.link(score, tmp_path / "link.mid")
+    (tmp_path / "dangling.mid").symlink_to(tmp_path / "unmounted")
     for source, output, message in [
         (score, score, "would replace an input"),
         (score, tmp_path / "link.mid", "would replace an input"),
         (score, tmp_path, "would replace an input"),
         (tmp_path, tmp_path / "inside", "within the input folder"),
-        (score, other, "holds something else"),
+        (score, other, "add --overwrite"),
+        (score, tmp_path / "dangling.mid", "add --overwrite"),
+        (score, tmp_path / "x.wav", r"should end in \.mid"),
     ]:
         with pytest.raises(UserError, match=message):
             perform(source, output)
     assert (score.read_bytes(), other.read_bytes()) == (original, piano(played(0)))
     perform(score, other, amount=0, overwrite=True)
     assert other.read_bytes() == original
+
+
+def test_neither_a_recording_nor_a_picture_is_replaced_unasked(tmp_path):
+    notes = played(0)
+    files = {"human/a.mid": piano(notes), "flat/a.mid": piano([(*n[:3], 64) for n in notes])}
+    write_files(tmp_path, files | {"score.pdf": b"%PDF", "flat/0.mid": files["flat/a.mid"]})
+    for source, output, picture in [
+        ("flat/a.mid", "human/a.mid", None),
+        ("flat", "human", None),
+        ("flat/a.mid", "new.mid", tmp_path / "score.pdf"),
+    ]:
+        with pytest.raises(UserError, match="add --overwrite"):
+            perform(tmp_path / source, tmp_path / output, picture=picture)
+    assert [path.read_bytes() for path in tmp_path.glob("human/*")] == [files["human/a.mid"]]
+    assert (tmp_path / "score.pdf").read_bytes() == b"%PDF"
+
+
+@pytest.mark.slow
+def test_a_picture_of_very_many_notes_is_a_small_file(tmp_path):
+    start, pitch = np.arange(30_000) / 8, np.random.default_rng(0).integers(30, 100, 30_000)
+    notes = SimpleNamespace(pitch=pitch, start_seconds=start, end_seconds=start + 1, velocity=pitch)
+    save_picture(before_and_after("long", notes, pitch), tmp_path / "long.svg")
+    assert (tmp_path / "long.svg").stat().st_size < 2e6
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_a_users_own_model_sweeps_without_genres_and_performs(two_genres, tmp_pa
     wider = load_config(trained.config, ["model.width=2"])
     dataclasses.replace(trained, config=wider).save(tmp_path / "changed.npz")
     with pytest.raises(UserError, match="the weights do not fit"):
-        perform(source, tmp_path / "out.mid", tmp_path / "changed.npz")
+        perform(source, tmp_path / "again.mid", tmp_path / "changed.npz")
 
 
 @pytest.mark.parametrize(
