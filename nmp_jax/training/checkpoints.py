@@ -1,8 +1,14 @@
 """Orbax checkpoints of a whole population, as host arrays that restore on any devices."""
 
 import contextlib
+import gc
 import logging
+import re
 import shutil
+import sys
+import time
+import traceback
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,73 +16,180 @@ from typing import Any
 import jax
 import numpy as np
 from flax import serialization
-from orbax.checkpoint import v1 as ocp
+from orbax import checkpoint as ocp
 
 from data_pipeline import UserError
+from data_pipeline.errors import causes, is_out_of_memory, system_error
 from nmp_jax.tasks import Tree
+from nmp_jax.training.plain_path import plain_path
 
 FORMAT = 1
 SPARE_BYTES = 1 << 18  # for what Orbax writes beside the arrays
 KEPT = 2  # so that a damaged newest one has a predecessor
+_ITEM = "state"  # Orbax's own folder in each
+_UNFINISHED = re.compile(r"\d+\.(partial|orbax-checkpoint-tmp).*")
+_STRAGGLER_SECONDS = 0.2  # for the reads that are still under way when one fails
 
 
 class Checkpoints:
-    """Each is written under a temporary name and then renamed, so a kill leaves no half of one."""
+    """Numbered checkpoints in one folder.
 
-    def __init__(self, checkpointer: ocp.training.Checkpointer) -> None:
-        self._checkpointer = checkpointer
+    Each gets its number only after it has been read back, and only then is an older one dropped.
+    So neither a kill nor a write that fails in silence loses the last good one.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     @property
     def latest(self) -> int | None:
-        return self._checkpointer.latest.step if self._checkpointer.latest else None
+        return max(self._numbers(), default=None)
 
     def save(self, number: int, tree: Tree) -> None:
         if number == self.latest:
             return
-        stored = {"format": FORMAT, "tree": serialization.to_state_dict(tree)}
-        needed = SPARE_BYTES + sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))
+        arrays = jax.tree.map(np.asarray, serialization.to_state_dict(tree))
+        stored = {"format": FORMAT, "tree": arrays, "checksum": _checksum(arrays)}
+        needed = SPARE_BYTES + sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
+        partial = f"{number}.partial"
         try:
+            self._drop_unfinished()
             # Asked first, since TensorStore's threads print tracebacks when a write fails.
-            if shutil.disk_usage(self._checkpointer.directory).free < needed:
+            if shutil.disk_usage(self.folder).free < needed:
                 raise OSError(f"the disk is too full for its {needed / 1e6:.1f} MB")
-            self._checkpointer.save(number, stored, force=True)
-        except (ValueError, OSError) as error:  # TensorStore reports a full disk as the first
+            with plain_path(self.folder) as folder, _quietly():
+                with _orbax() as writer:
+                    writer.save(folder / partial / _ITEM, stored)
+                _load_checked(folder / partial)
+            (self.folder / partial).rename(self.folder / str(number))
+        except Exception as error:  # Orbax has no error type of its own
+            if is_out_of_memory(error):
+                raise
+            cause = system_error(error) or str(error)[:200]
             raise UserError(
-                f"cannot write a checkpoint in {self._checkpointer.directory}: {str(error)[:200]}; "
+                f"cannot write a checkpoint in {self.folder}: {cause}; "
                 "the earlier ones are kept, so mend that and run the same command again"
             ) from error
+        for old in self._numbers()[:-KEPT]:  # renamed first, so that no half of one has a number
+            (self.folder / str(old)).rename(self.folder / f"{old}.partial")
+        self._drop_unfinished()
 
-    def load(self) -> dict[str, Any]:
-        """The latest checkpoint as nested dicts, for `flax.serialization.from_state_dict`."""
-        place = Path(self._checkpointer.directory) / str(self.latest)
+    def load(self, last_resort: str = "restore it from a copy") -> dict[str, Any]:
+        """Returns the latest checkpoint as nested dicts, for `flax.serialization.from_state_dict`.
+
+        `last_resort` is the advice to give if every checkpoint is damaged.
+        """
+        *earlier, latest = self._numbers()
+        place = self.folder / str(latest)
+        if (stored := self._read(latest)) is None:
+            if earlier and self._read(earlier[-1]):
+                raise UserError(
+                    f"the checkpoint {place} is damaged; "
+                    f"remove that folder to go on from {earlier[-1]}, which is whole"
+                )
+            raise UserError(f"the checkpoint {place} is damaged, and none is whole; {last_resort}")
+        if stored["format"] > FORMAT:
+            raise UserError(f"{place} was written by a newer nmp_jax; upgrade to open it")
+        return stored["tree"]
+
+    def _drop_unfinished(self) -> None:
+        for path in self.folder.iterdir():
+            if _UNFINISHED.fullmatch(path.name):
+                shutil.rmtree(path)
+
+    def _numbers(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.iterdir() if path.name.isdecimal())
+
+    def _read(self, number: int) -> Tree:
+        """Returns None if the checkpoint is damaged. Any other failure is raised with its cause."""
+        place = self.folder / str(number)
         try:
-            stored: Tree = self._checkpointer.load()
-            if stored["format"] <= FORMAT:
-                return stored["tree"]
-        except Exception as error:  # Orbax has no error type of its own
-            raise UserError(
-                f"the checkpoint {place} is damaged ({type(error).__name__}); "
-                "remove that folder to go on from the one before"
-            ) from error
-        raise UserError(f"{place} was written by a newer nmp_jax; upgrade to open it")
+            _finish_merging(place / _ITEM)
+            with plain_path(self.folder) as folder, _quietly():
+                return _load_checked(folder / place.name)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if obstacle := _obstacle(place, error):
+                raise UserError(
+                    f"cannot read the checkpoint {place}: {obstacle}; "
+                    "mend that and run the same command again"
+                ) from error
+            return None
 
 
 @contextlib.contextmanager
 def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
-    # Orbax warns of every array's sharding, and logs a traceback for each error that it raises.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    context = ocp.Context()
-    if jax.process_count() > 1:  # the first host has the whole state, and the others take no part
-        context.multiprocessing.active_processes = {0}
-        context.multiprocessing.barrier_sync_key_prefix = "leader"
-    checkpointer = ocp.training.Checkpointer(
-        folder.resolve(),
-        context=context,
-        preservation_policy=ocp.training.preservation_policies.LatestN(KEPT),
-        cleanup_tmp_directories=True,
-    )
-    try:
-        yield Checkpoints(checkpointer)
-    finally:
-        with contextlib.suppress(ValueError, OSError):  # closing raises a failed save's error again
-            checkpointer.close()
+    """Only one process at a time may open a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    yield Checkpoints(folder)
+
+
+def _orbax() -> ocp.Checkpointer:
+    """The first host has the whole state, so the others take no part.
+
+    Orbax's `v1` interface cannot leave them out: it waits for them, or refuses to start.
+    """
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Orbax warns of every array's sharding, and a failure prints a traceback for each array."""
+    with contextlib.ExitStack() as restoring:
+        for log in map(logging.getLogger, ("absl", "asyncio")):
+            restoring.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
+        restoring.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = lambda _: None
+        try:
+            yield
+        except Exception as error:
+            time.sleep(_STRAGGLER_SECONDS)
+            for cause in causes(error):  # the frames hold the other arrays' failed tasks
+                traceback.clear_frames(cause.__traceback__)
+            gc.collect()
+            raise
+
+
+def _checksum(tree: Tree) -> int:
+    """Orbax does not check the arrays' bytes, so a flipped bit would become another weight."""
+    checksum = 0
+    for leaf in jax.tree.leaves(tree):
+        checksum = zlib.crc32(np.asarray(leaf).tobytes(), checksum)
+    return checksum
+
+
+def _load_checked(place: Path) -> Tree:
+    with _orbax() as reader:
+        stored: Tree = reader.restore(place / _ITEM)
+    checkable = stored["format"] <= FORMAT and "checksum" in stored  # nmp_jax 0.1 wrote none
+    if checkable and stored["checksum"] != _checksum(stored["tree"]):
+        raise ValueError("it does not read back as it was written")
+    return stored
+
+
+def _finish_merging(state: Path) -> None:
+    """Mends what nmp_jax 0.1 wrote under a path with brackets, where Orbax skipped its merge."""
+    written, manifest = state / "ocdbt.process_0", "manifest.ocdbt"
+    if (written / manifest).exists() and not (state / manifest).exists():
+        shutil.copytree(written / "d", state / "d", dirs_exist_ok=True)
+        shutil.copy(written / manifest, state)
+
+
+def _obstacle(place: Path, error: Exception) -> str | None:
+    """Returns what kept the checkpoint from being read, if the fault is not in its contents."""
+    if (cause := system_error(error)) and not isinstance(cause, FileNotFoundError):
+        return str(cause)
+    pending = [place]
+    try:  # Orbax takes a file that it may not see for one that is missing
+        while pending:
+            if (path := pending.pop()).is_dir():
+                pending += path.iterdir()
+            else:
+                path.read_bytes()
+    except OSError as refusal:
+        return str(refusal)
+    return None

@@ -1,9 +1,11 @@
+import errno
 import os
 import shutil
 import types
 
 import numpy as np
 import pytest
+from orbax import checkpoint as ocp
 
 from data_pipeline import UserError
 from data_pipeline.files import atomic_write
@@ -17,6 +19,15 @@ def test_a_checkpoint_that_will_not_fit_leaves_the_last_one(tmp_path, monkeypatc
         with pytest.raises(UserError, match="the disk is too full"):
             checkpoints.save(2, {"weights": np.zeros(3)})
         assert checkpoints.load()["weights"].tolist() == [1, 1, 1]
+
+
+def test_a_quota_is_not_taken_for_a_want_of_memory(tmp_path, monkeypatch):
+    def refuse(*arguments):  # in TensorStore's words
+        raise ValueError(f"RESOURCE_EXHAUSTED: {'…' * 300} [os_error_code='{errno.EDQUOT}']")
+
+    monkeypatch.setattr(ocp.Checkpointer, "save", refuse)
+    with open_checkpoints(tmp_path) as checkpoints, pytest.raises(UserError, match="quota"):
+        checkpoints.save(1, {"weights": np.ones(3)})
 
 
 def test_a_failed_write_names_the_file_and_keeps_what_was_there(tmp_path):
