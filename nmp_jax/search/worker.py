@@ -88,7 +88,7 @@ class Worker:
 
     def _resume(self, checkpoints: Checkpoints, running: dict[int, Ticket]) -> None:
         """Trials that are not in the checkpoint, or no longer fit, start again from their seeds."""
-        saved = checkpoints.load()
+        saved = checkpoints.load(f"remove {checkpoints.folder}, and its trials start again")
         found = [
             (seat, running[n]) for seat, n in enumerate(saved["numbers"].tolist()) if n in running
         ]
