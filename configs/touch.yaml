@@ -1,5 +1,6 @@
 # Touch, which reads notes in any metre or none. This trains the bundled model, whose scores are in
-# docs/dynamics.md. For a longer run, raise both max_steps and schedule_steps.
+# docs/dynamics.md. To train for longer, or to go on from a finished run, raise both max_steps
+# and schedule_steps.
 #   python -m nmp_jax.train --config=touch
 model:
   name: touch

@@ -4,19 +4,21 @@ Example:
   python -m nmp_jax.train --config=thesis_lstm --data=my_midi --set train.epochs=50
 """
 
+import contextlib
 import os
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from data_pipeline.command import run_command
+from data_pipeline.files import user_path
 from nmp_jax import runtime
 from nmp_jax.config import Config
 from nmp_jax.config.command_line import default_workdir, define_run_flags, resolve, where_to_look
 from nmp_jax.config.data import load_data
 from nmp_jax.config.loading import Overrides, flatten
 from nmp_jax.reporting.tables import score_table
+from nmp_jax.training import cluster
 from nmp_jax.training.work_folder import WorkFolder
 
 
@@ -35,8 +37,8 @@ def train(
         overrides: `"train.epochs=10"` strings, or a mapping such as `{"train.epochs": 10}`.
     """
     resolved = resolve(config, data, overrides)
-    folder = WorkFolder(Path(workdir or default_workdir(config, resolved)).expanduser())
-    with runtime.on_every_host():
+    folder = WorkFolder(user_path(workdir or default_workdir(config, resolved)))
+    with cluster.on_every_host():
         folder.check(flatten(resolved))
         corpus = load_data(resolved)
 
@@ -50,10 +52,10 @@ def train(
 
 def _main(given: flags.FlagValues) -> None:
     config = resolve(given.config, given.data, given.set)
-    if given.coordinator or given.hosts or given.host_index:
-        runtime.join_hosts(given.coordinator, given.hosts, given.host_index)
+    hosts = given.coordinator, given.hosts, given.host_index
     workdir = given.workdir or default_workdir(given.config, config)
-    results = train(config, workdir=workdir)
+    with cluster.joined(*hosts) if any(hosts) else contextlib.nullcontext():
+        results = train(config, workdir=workdir)
     if results:
         print(score_table(results["test"]), where_to_look(workdir), sep="\n\n")
 

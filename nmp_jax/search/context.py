@@ -10,10 +10,11 @@ from data_pipeline import Corpus
 from nmp_jax.config.data import load_data
 from nmp_jax.config.own_code import code_fingerprints
 from nmp_jax.config.schema import Config
-from nmp_jax.config.sweep import SweepConfig
+from nmp_jax.config.sweep import Point, SweepConfig
 from nmp_jax.search.objective import Objective
-from nmp_jax.search.space import SearchSpace
+from nmp_jax.search.space import Group, SearchSpace
 from nmp_jax.tasks import Problem
+from nmp_jax.training import outcome
 from nmp_jax.training.devices import Layout
 from nmp_jax.training.population import Population
 from nmp_jax.training.work_folder import WorkFolder
@@ -44,10 +45,16 @@ class Sweep:
                 "a range in sweep.space changes the program, so each trial compiles its own; "
                 "list a few values instead"
             )
-        for index, group in enumerate(dict.fromkeys(map(space.group_of, points))):
+        groups: dict[Group, list[Point]] = {}
+        for point in points:
+            groups.setdefault(space.group_of(point), []).append(point)
+        for index, group in enumerate(groups):
             probe = space.program_config(group)
             problem = sweep.problem(probe)
             Population(problem, Layout.for_trials(1))
+            if not folder.record.exists():
+                for point in groups[group][:MOST_BUILT]:
+                    outcome.check_schedule(config.at(point), problem)
             sweep.code |= code_fingerprints(probe)
             if index == 0:
                 sweep.objective = Objective.of(config.search, problem)

@@ -37,6 +37,8 @@ class Seat:
                 population.start(slot, config)
         else:
             self.step = int(resumed.step[slots].max())
+            # nmp_jax 0.1 went on past a schedule's end. Such a trial takes no more updates.
+            self._last_step = max(self._last_step, self.step + 1)
             self._note_who_is_over(self._own(resumed))
         self._logged = self.step
         self._rung = self._rungs_reached(
@@ -71,7 +73,7 @@ class Seat:
             self._logged = self.step
             for board, progress, fresh in zip(self._boards, own, validated, strict=True):
                 if fresh:
-                    board.losses(progress)
+                    board.progress(progress, self.configs[0])
         if any(self.training) and reached == self._rung:
             return None
 

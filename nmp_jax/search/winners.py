@@ -80,7 +80,7 @@ def table_text(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _score(sweep: Sweep, record: Record) -> Winner:
-    folder = WorkFolder(sweep.folder.path / "winners" / f"trial-{record.number:04}")
+    folder = sweep.folder.winner(record.number)
     if not folder.metrics.exists():
         model = load_model(sweep.candidate(record.number))
         here = {"data.source": sweep.config.at(record.point).data.source}  # the data may have moved

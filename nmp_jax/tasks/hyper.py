@@ -1,11 +1,12 @@
 """The settings that differ between trials of one compiled program, as arrays."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, ArrayLike, Float, Int, Key
 
 from nmp_jax.config.schema import Config
 
@@ -45,9 +46,13 @@ class Hyper(NamedTuple):
         root = jax.random.fold_in(jax.random.key(self.seed), PURPOSES.index(purpose))
         return jax.random.fold_in(root, index)
 
-    def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
-        """The learning rate of the update that follows `step` earlier ones."""
-        done = jnp.minimum(step / self.schedule_steps, 1)
-        decay = jnp.stack([1.0, 1 - done, (1 + jnp.cos(jnp.pi * done)) / 2])[self.schedule]
-        warmup = jnp.minimum((step + 1) / jnp.maximum(self.warmup_steps, 1), 1)
+    def rate(self, step: Int[ArrayLike, ""], xp: ModuleType = jnp) -> Float[Array, ""]:
+        """Returns the learning rate of the update that follows `step` earlier ones.
+
+        With `xp=numpy` it is computed on the host.
+        """
+        left = 1 - xp.minimum(xp.divide(step, self.schedule_steps), 1)
+        # This form of (1 + cos) / 2 does not round to zero in the last steps of a long schedule.
+        decay = xp.stack([1.0, left, xp.sin(xp.pi / 2 * left) ** 2])[self.schedule]
+        warmup = xp.minimum((step + 1) / xp.maximum(self.warmup_steps, 1), 1)
         return self.learning_rate * decay * warmup

@@ -66,7 +66,7 @@ def lead(problem: Problem, corpus: Corpus) -> Iterator[Population]:
 def follow(problem: Problem, corpus: Corpus) -> None:
     _check_same_run(problem.task.config, corpus)
     population = Population(problem, Layout.for_one_trial(problem.training))
-    with deferring_signals():  # the leader needs this host until it has saved
+    with deferring_signals() as stop:  # the leader needs this host until it has saved
         while True:
             match _exchange():
                 case _Order.LOAD, _:
@@ -80,13 +80,20 @@ def follow(problem: Problem, corpus: Corpus) -> None:
                 case _Order.FINISH, _:
                     return
                 case _:
+                    if stop.signal:
+                        stop.leave()
                     raise UserError("host 0 has stopped the run; its log says why")
             jax.block_until_ready(population.state)  # exchanges must not overtake one another
 
 
 def _exchange(order: _Order = _Order.FINISH, amount: int = 0) -> list[int]:
-    """Every host gets the leader's order."""
-    return multihost_utils.broadcast_one_to_all(np.array([order, amount], np.int32)).tolist()
+    """Every host gets the leader's order, and learns of a signal that any host has had."""
+    with deferring_signals() as stop:
+        said = np.array([order, amount, stop.signal or 0], np.int32)
+        everyone = multihost_utils.process_allgather(said)
+        if signalled := int(everyone[:, 2].max()):
+            stop.signal = signalled
+    return everyone[0, :2].tolist()
 
 
 def _check_same_run(config: Config, corpus: Corpus) -> None:

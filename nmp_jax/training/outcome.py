@@ -12,13 +12,40 @@ from nmp_jax.training.model_file import TrainedModel
 from nmp_jax.training.step import Progress
 
 
+def _limits(config: Config, problem: Problem) -> dict[str, int]:
+    """Returns the step at which each key would end the run."""
+    train = config.train
+    limits = {
+        "train.epochs": train.epochs * problem.training.batches,
+        "train.max_steps": train.max_steps,
+        # Any later step would be taken at a learning rate of zero.
+        "train.schedule_steps": None if train.schedule == "constant" else train.schedule_steps,
+    }
+    return {key: steps for key, steps in limits.items() if steps}
+
+
 def total_steps(config: Config, problem: Problem) -> int:
-    steps = min(config.train.epochs * problem.training.batches, config.train.max_steps or math.inf)
-    if steps > MAX_STEPS:
+    if (steps := min(_limits(config, problem).values())) > MAX_STEPS:
         raise UserError(
             f"train.epochs asks for {steps:,} steps; lower it to give under {MAX_STEPS:,}"
         )
-    return int(steps)
+    return steps
+
+
+def ending_keys(config: Config, problem: Problem, steps: int) -> str:
+    """Names every key that must be raised for the run to go on past `steps`."""
+    return " and ".join(key for key, limit in _limits(config, problem).items() if limit <= steps)
+
+
+def check_schedule(config: Config, problem: Problem) -> None:
+    """Refuses a `train.max_steps` that the schedule would keep the run from reaching."""
+    limits = _limits(config, problem)
+    schedule = limits.pop("train.schedule_steps", math.inf)
+    if config.train.max_steps and (asked := min(limits.values())) > schedule:
+        raise UserError(
+            f"train.max_steps is {config.train.max_steps}, but the learning rate falls to 0 at "
+            f"step {schedule}; add --set train.schedule_steps={asked}, or lower train.max_steps"
+        )
 
 
 def is_over(config: Config, problem: Problem, progress: Progress) -> bool:

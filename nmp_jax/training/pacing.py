@@ -1,6 +1,7 @@
 """When the host steps in: to validate, save, show progress or stop."""
 
 import contextlib
+import contextvars
 import math
 import signal
 import threading
@@ -73,16 +74,39 @@ class Stop:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._at_once = False
+
+    def note(self, kind: int) -> None:
+        self.signal = kind
+        if self._at_once:
+            self.leave()
 
     def leave(self) -> None:
         if self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         raise SystemExit(128 + signal.SIGTERM)
 
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Leaves as soon as there is a signal, for work that has nothing to save."""
+        self._at_once = True
+        try:
+            if self.signal:
+                self.leave()
+            yield
+        finally:
+            self._at_once = False
+
+
+_outer_stop = contextvars.ContextVar[Stop | None]("outer_stop", default=None)
+
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[Stop]:
-    """A second signal acts at once."""
+    """Gives the `Stop` that notes signals, which nested uses share. A second one acts at once."""
+    if outer := _outer_stop.get():
+        yield outer
+        return
     stop = Stop()
     in_main_thread = threading.current_thread() is threading.main_thread()
     usual = {
@@ -90,13 +114,15 @@ def deferring_signals() -> Iterator[Stop]:
     }
 
     def note(kind: int, frame: FrameType | None) -> None:
-        stop.signal = kind
         signal.signal(kind, usual[signal.Signals(kind)])
+        stop.note(kind)
 
     for kind in usual:
         signal.signal(kind, note)
+    token = _outer_stop.set(stop)
     try:
         yield stop
     finally:
+        _outer_stop.reset(token)
         for kind, handler in usual.items():
             signal.signal(kind, handler)

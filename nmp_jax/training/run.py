@@ -11,12 +11,11 @@ import numpy as np
 from flax import serialization
 
 from data_pipeline import Corpus, UserError
-from nmp_jax import runtime
 from nmp_jax.config.loading import flatten
 from nmp_jax.config.own_code import code_fingerprints
 from nmp_jax.config.schema import Config
-from nmp_jax.tasks import Problem, Scores, Tree
-from nmp_jax.training import hosts, outcome
+from nmp_jax.tasks import Hyper, Problem, Scores, Tree
+from nmp_jax.training import cluster, hosts, outcome
 from nmp_jax.training.checkpoints import Checkpoints, open_checkpoints
 from nmp_jax.training.model_file import TrainedModel
 from nmp_jax.training.pacing import Allowance, Cadence, Stride, deferring_signals
@@ -41,7 +40,7 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
 
     `draw` turns validation scores and the task's example into pictures for TensorBoard.
     """
-    with runtime.on_every_host():
+    with cluster.on_every_host():
         problem = Problem.of(config, corpus)
         last_step = outcome.total_steps(config, problem)
     if jax.process_index() > 0:
@@ -50,12 +49,17 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
     with contextlib.ExitStack() as held:
         population = held.enter_context(hosts.lead(problem, corpus))  # a bad model claims no folder
         held.enter_context(folder.locked())
-        folder.claim(flatten(config), corpus.fingerprint, code_fingerprints(config))
-        if folder.metrics.exists() and folder.model.exists():
-            results = read_json(folder.metrics)
-            if results["run"]["planned_steps"] == last_step:
-                logger.info("%s is already trained; raise train.epochs to go on", folder.path)
-                return results
+        results = read_json(folder.metrics) if folder.metrics.exists() else {}
+        planned = results["run"]["planned_steps"] if results and folder.model.exists() else 0
+        to_go_on = f"raise {outcome.ending_keys(config, problem, planned)} to go on"
+        if folder.budgets_changed(settings := flatten(config)):
+            outcome.check_schedule(config, problem)
+            if planned >= last_step:
+                raise UserError(f"{folder.path} has no steps left after {planned}; {to_go_on}")
+        folder.claim(settings, corpus.fingerprint, code_fingerprints(config))
+        if planned >= last_step:
+            logger.info("%s is already trained; %s", folder.path, to_go_on)
+            return results
         checkpoints = held.enter_context(open_checkpoints(folder.checkpoints))
         if checkpoints.latest is None and folder.model.exists():
             raise UserError(
@@ -65,7 +69,10 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
             population.load(population.blank())
             population.start(0, config)
         else:
-            population.load(serialization.from_state_dict(population.shapes, checkpoints.load()))
+            saved = checkpoints.load(f"restore it from a copy, or {ELSEWHERE}")
+            trials = serialization.from_state_dict(population.shapes, saved)
+            hyper = jax.tree.map(np.atleast_1d, Hyper.of(config))  # the schedule may be longer now
+            population.load(trials._replace(hyper=hyper))
             logger.info("resuming from step %d", checkpoints.latest)
         folder.metrics.unlink(missing_ok=True)  # it is about to describe other weights
         board = Board(folder.tensorboard, checkpoints.latest or 0)
@@ -126,6 +133,8 @@ class _Run:
                     bar.close()
                     logger.info("saved step %d; the same command goes on from there", step)
                     stop.leave()
+        if not progress.best_step:  # resumed at a step that was already past the schedule's end
+            self.population.validate()
         if step < last_step:
             logger.info("stopped early: no better in %d validations", progress.stale)
         self._save(self.population.trials())
@@ -150,12 +159,14 @@ class _Run:
             f"({self.problem.training.batches:,} an epoch) "
             f"on {len(devices)} × {devices[0].device_kind}"
         )
+        if outcome.ending_keys(self.config, self.problem, last_step) == "train.schedule_steps":
+            logger.info("the run ends with its schedule; raise train.schedule_steps for more")
 
     def _log(
         self, progress: Progress, steps_per_second: float, terms_per_step: float, reports: Allowance
     ) -> None:
         task, step = self.problem.task, int(progress.step)
-        self.board.losses(progress)
+        self.board.progress(progress, self.config)
         speeds = {"steps": steps_per_second, task.unit: steps_per_second * terms_per_step}
         self.board.scalars(
             step, {f"speed/{unit}_per_second": rate for unit, rate in speeds.items()}

@@ -16,6 +16,8 @@ from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
+from nmp_jax.config.schema import Config
+from nmp_jax.tasks import Hyper
 from nmp_jax.training.step import Progress
 
 
@@ -37,9 +39,11 @@ class Board:
             if isinstance(value, float | np.floating)
         )
 
-    def losses(self, progress: Progress) -> None:
+    def progress(self, progress: Progress, config: Config) -> None:
+        """Logs both losses, and the learning rate of the last update."""
+        step = int(progress.step)
         losses = {"train/loss": progress.train_loss, "valid/loss": progress.valid_loss}
-        self.scalars(int(progress.step), losses)
+        self.scalars(step, losses | {"train/learning_rate": Hyper.of(config).rate(step - 1, np)})
 
     def pictures(
         self, step: int, pictures: Mapping[str, UInt8[np.ndarray, "H W 3"]], prefix: str

@@ -10,10 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from data_pipeline import UserError
-from data_pipeline.files import atomic_write
+from data_pipeline.files import atomic_write, file_lock
 from nmp_jax.config.loading import Settings, to_yaml
 from nmp_jax.config.sweep import with_defaults
 from nmp_jax.training.model_file import FILE_NAME
@@ -23,6 +21,7 @@ PACKAGES = ("nmp_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "op
 ELSEWHERE = "choose another --workdir for a new run"
 # The data goes by its fingerprint, and the others only say how a worker uses its machine.
 FREE_KEYS = ("data.source", "sweep.slots", "sweep.workers", "sweep.memory_gb")
+RUN_BUDGETS = ("train.epochs", "train.max_steps", "train.schedule_steps")  # may be raised
 # Everything that a run or a sweep writes, and so must not find in a folder that is new to it.
 OWN_NAMES = (
     "config.yaml",
@@ -49,6 +48,10 @@ class WorkFolder:
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
 
+    def winner(self, trial: int) -> "WorkFolder":
+        """Returns the folder in which a sweep keeps that trial, if it has won."""
+        return WorkFolder(self.path / "winners" / f"trial-{trial:04}")
+
     def check(self, settings: Settings) -> None:
         """Refuses a folder that holds another run, before any data is read."""
         if self.path.is_file():
@@ -63,26 +66,27 @@ class WorkFolder:
             raise UserError(
                 f"{self.path} holds a {'single run' if is_sweep else 'sweep'}; {ELSEWHERE}"
             )
-        budgets = ("sweep.trials",) if is_sweep else ("train.epochs", "train.max_steps")
+        budgets = ("sweep.trials",) if is_sweep else RUN_BUDGETS
         for key in before | settings:
             old, new = before.get(key), settings.get(key)
             raised = key in budgets and (new or math.inf) > (old or math.inf)
             if old != new and not raised and key not in FREE_KEYS:
                 raise UserError(
                     f"{self.path} was begun with {key}={json.dumps(old)}, not {json.dumps(new)}, "
-                    f"and only {budgets[0]} may be raised; {ELSEWHERE}"
+                    f"and only {', '.join(budgets)} may be raised; {ELSEWHERE}"
                 )
+
+    def budgets_changed(self, settings: Settings) -> bool:
+        """Returns whether `settings` ask for another length than was recorded, or are the first."""
+        before = self._recorded()["config"] if self.record.exists() else {}
+        return any(before.get(key) != settings[key] for key in RUN_BUDGETS)
 
     @contextlib.contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=wait)
-        except filelock.Timeout:
-            raise UserError(
-                f"a run is going on in {self.path}; wait for it, or {ELSEWHERE}"
-            ) from None
-        with held:
+        with file_lock(self.path / ".lock", wait) as held:
+            if not held:
+                raise UserError(f"a run is going on in {self.path}; wait for it, or {ELSEWHERE}")
             yield
 
     def claim(

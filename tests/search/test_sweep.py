@@ -109,7 +109,7 @@ def test_every_trial_shows_in_a_real_tensorboard(searched, tmp_path):
                 groups[:] = json.load(reply)["sessionGroups"]
         except OSError:
             return False
-        return len(groups) == 8 and all(len(group["metricValues"]) == 3 for group in groups)
+        return len(groups) == 8 and all(len(group["metricValues"]) == 4 for group in groups)
 
     try:
         support.wait_until(loaded, server, seconds=60)

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from data_pipeline import UserError
+from nmp_jax.config import load_config
 from nmp_jax.evaluate import evaluate
+from nmp_jax.tasks import Hyper
 from nmp_jax.train import train
 from nmp_jax.training.checkpoints import open_checkpoints
 from nmp_jax.training.model_file import load_model
@@ -95,6 +97,31 @@ def test_raising_the_epochs_goes_on_from_the_saved_config(config, unbroken, tmp_
     np.testing.assert_equal(last_state(tmp_path), last_state(unbroken))
 
 
+def test_no_step_is_taken_at_a_rate_of_zero_and_a_longer_schedule_goes_on(config, tmp_path):
+    def steps(**changes):
+        changes = {f"train.{key}": value for key, value in changes.items()}
+        results = train(config, workdir=folder, overrides=changes | {"train.schedule": "linear"})
+        return results["run"]["steps"]
+
+    folder = tmp_path / "take[1]\\a"
+    assert steps(max_steps=6, schedule_steps=6) == 6
+    before, weights = contents(folder), last_state(folder)["params"]["output"]["bias"]
+    with pytest.raises(UserError, match=r"add --set train\.schedule_steps=9"):
+        steps(max_steps=9, schedule_steps=6)
+    with pytest.raises(UserError, match=r"raise train\.max_steps to go on"):
+        steps(max_steps=6, schedule_steps=9)
+    assert contents(folder) == before
+    assert steps(max_steps=None, schedule_steps=9) == 9
+    assert (last_state(folder)["params"]["output"]["bias"] != weights).all()
+    rates = support.read_events(folder / "tensorboard").Scalars("train/learning_rate")
+    assert [event.value for event in rates] == pytest.approx(0.02 * np.array([4 / 6, 1 / 6, 1 / 9]))
+
+
+def test_the_last_step_of_a_long_cosine_has_a_rate():
+    config = load_config(None, {"train.schedule": "cosine", "train.schedule_steps": 100_000})
+    assert Hyper.of(config).rate(99_999) > 0
+
+
 def test_a_finished_run_is_left_as_it_is_even_if_its_data_has_moved(
     config, copied, chords, tmp_path
 ):
@@ -165,7 +192,7 @@ def test_a_model_is_not_trained_over_once_its_checkpoints_are_gone(config, copie
     assert (copied / "model.npz").read_bytes() == (unbroken / "model.npz").read_bytes()
 
 
-def run_two_hosts(folder, *flags, only_second=()):
+def run_two_hosts(folder, *flags, only_second=(), meanwhile=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         flags = [*flags, f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--hosts=2"]
     hosts = [
@@ -181,6 +208,8 @@ def run_two_hosts(folder, *flags, only_second=()):
         for index, own in enumerate([(), only_second])
     ]
     try:
+        if meanwhile:
+            meanwhile(hosts)
         return [host.wait(240) for host in hosts], (folder / "log").read_text()
     finally:
         for host in hosts:
@@ -192,6 +221,24 @@ def test_a_mistake_on_one_host_ends_both(config, tmp_path):
     assert statuses == [1, 1], log
     assert "host 1 cannot start" in log
     assert "Traceback" not in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [False, True])
+def test_sigterm_on_one_host_ends_both(config, chords, tmp_path, training):
+    data = shutil.copytree(chords, tmp_path / "data")
+    (data / "train" / "bad.mid").write_text("so that each host says when it has read its data")
+    sign = "steps (3 an epoch)" if training else "skipped 1 of"
+
+    def stop_the_second(hosts):
+        support.wait_until(lambda: (tmp_path / "log").read_text().count(sign) >= 2 - training)
+        hosts[1].terminate()
+
+    flags = f"--config={config}", f"--data={data}", "--set=train.epochs=100000"
+    statuses, log = run_two_hosts(tmp_path, *flags, meanwhile=stop_the_second)
+    assert statuses == [143, 143], log
+    assert "Traceback" not in log
+    assert support.saved_steps(tmp_path / "0" / "checkpoints") or not training
 
 
 @pytest.mark.slow
