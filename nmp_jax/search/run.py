@@ -39,10 +39,10 @@ def run_sweep(
     sweep = Sweep.prepare(config, folder)
     with contextlib.ExitStack() as held:
         sweep_id = _claim(sweep, database, shard)
-        storage: Storage = (
-            held.enter_context(open_postgres(database, sweep_id))
+        storage: Storage = held.enter_context(
+            open_postgres(database, sweep_id)
             if database
-            else Journal(sweep.journal(shard.own))
+            else Journal(sweep.journal(shard.own)).writing()
         )
         ledger = Ledger(storage, sweep.space, sweep_id, shard, sweep.objective.direction)
         shards = {shard.own: storage}

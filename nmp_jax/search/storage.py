@@ -7,15 +7,17 @@ another is gone, with no heartbeat and no waiting.
 import abc
 import contextlib
 import hashlib
-from collections.abc import Iterator
+import platform
+import uuid
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import optuna
 from optuna.storages import journal
 
 from data_pipeline import UserError
+from data_pipeline.files import file_lock
 
 
 class Storage(abc.ABC):
@@ -30,33 +32,70 @@ class Journal(Storage):
     """One file, for the workers of one machine."""
 
     def __init__(self, path: Path) -> None:
-        self._folder = path.parent
+        self._path, self._folder = path, path.parent
         self._folder.mkdir(parents=True, exist_ok=True)
-        backend = journal.JournalFileBackend(str(path), _AppendLock(path))
-        try:
+        backend = _JournalFile(str(path), _AppendLock(path))
+        lines = path.read_bytes().count(b"\n")
+        with contextlib.suppress(ValueError, LookupError, TypeError, AssertionError):
             self.trials = optuna.storages.JournalStorage(backend)
-        except ValueError as error:
-            raise UserError(f"{path} is damaged ({error}); remove its broken line") from None
+        if backend.line <= lines or not hasattr(self, "trials"):
+            # Later lines refer to trials by their order, so only the last can be done without.
+            mend = "restore the file from a copy, or choose another --workdir for a new sweep"
+            if backend.line == lines > 1:
+                mend = "it is the last, so remove it, and the sweep does that step again"
+            raise UserError(f"line {backend.line} of {path} is damaged; {mend}")
+
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        return file_lock(self._folder / f".{name}.lock", wait)
 
     @contextlib.contextmanager
-    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
-        lock = filelock.FileLock(self._folder / f".{name}.lock")
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(blocking=wait, poll_interval=0.005)
-        try:
-            yield lock.is_locked
-        finally:
-            lock.release()
+    def writing(self) -> Iterator["Journal"]:
+        """Refuses a journal that another machine is writing, which on NFS would corrupt it."""
+        prefix, machine = f".{self._path.stem}.writer-", _machine()
+        own = self._folder / f"{prefix}{machine}-{uuid.uuid4().hex}"
+        with contextlib.ExitStack() as held:
+            with self.lock(f"{self._path.stem}.writers"):
+                for other in self._folder.glob(f"{prefix}*"):
+                    with file_lock(other, wait=False) as is_dead:
+                        if is_dead:
+                            other.unlink(missing_ok=True)
+                        elif not other.name.startswith(f"{prefix}{machine}-"):
+                            raise UserError(
+                                f"a worker on another machine is writing {self._path}; begin the "
+                                "sweep with a --shard for each machine, or with --storage"
+                            )
+                held.callback(own.unlink, missing_ok=True)
+                held.enter_context(file_lock(own))
+            yield self
+
+
+def _machine() -> str:
+    """Names the running kernel, which containers share though their host names differ."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    name = boot.read_bytes() if boot.exists() else platform.node().encode()
+    return hashlib.sha256(name).hexdigest()[:16]
+
+
+class _JournalFile(journal.JournalFileBackend):
+    """Counts lines, which Optuna's errors do not."""
+
+    line = 1  # the one that is being read or applied, counted from 1
+
+    def read_logs(self, log_number_from: int) -> Generator[dict[str, Any], None, None]:
+        self.line = log_number_from + 1
+        for record in super().read_logs(log_number_from):
+            yield record
+            self.line += 1
 
 
 class _AppendLock(journal._file.BaseJournalFileLock):
     """Optuna's own lock outlives a killed holder, and appends to a line that a full disk cut."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, filelock.FileLock(path.with_name(f".{path.name}.lock"))
+        self._path, self._held = path, contextlib.ExitStack()
 
     def acquire(self) -> bool:
-        self._lock.acquire(poll_interval=0.005)
+        self._held.enter_context(file_lock(self._path.with_name(f".{self._path.name}.lock")))
         with self._path.open("rb+") as file:
             file.seek(max(0, self._path.stat().st_size - 1))
             if file.read() not in (b"", b"\n"):
@@ -64,7 +103,7 @@ class _AppendLock(journal._file.BaseJournalFileLock):
         return True
 
     def release(self) -> None:
-        self._lock.release()
+        self._held.close()
 
 
 class Postgres(Storage):
