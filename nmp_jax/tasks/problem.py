@@ -1,14 +1,15 @@
 """A task with its data: all that the trials of a population have in common."""
 
 import logging
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from data_pipeline import SPLITS, Corpus, DataError
 from data_pipeline.dynamics.habits import Habits
-from nmp_jax.config.schema import Config, StyleNetConfig
-from nmp_jax.tasks.base import Dataset, Scores, Task
+from nmp_jax.config.schema import Config, OwnModelConfig, StyleNetConfig
+from nmp_jax.tasks.base import Dataset, Scores, Task, Tree
 from nmp_jax.tasks.dynamics.note_runs import NoteRuns
 from nmp_jax.tasks.dynamics.style_chunks import StyleChunks
+from nmp_jax.tasks.gap_filling.causality import check_causal, check_streams
 from nmp_jax.tasks.gap_filling.live import LiveGapFilling
 from nmp_jax.tasks.gap_filling.task import GapFilling
 
@@ -22,6 +23,18 @@ def make_task(config: Config, calibration: Scores | None = None) -> Task:
     assert calibration, "the genres shape a dynamics model"
     kind = StyleChunks if isinstance(config.model, StyleNetConfig) else NoteRuns
     return kind(config, Habits(**calibration))
+
+
+def check_trained(task: Task, params: Tree) -> None:
+    """Refuses stored weights that no longer fit the model, or whose scores would be false."""
+    task.check_fits(params)
+    if _is_own_gap_model(task):
+        check_causal(task.config, params)
+
+
+def _is_own_gap_model(task: Task) -> TypeGuard[GapFilling]:
+    """The tests put our own models through the same checks, so no run has to wait for that."""
+    return isinstance(task, GapFilling) and isinstance(task.config.model, OwnModelConfig)
 
 
 def _habits(corpus: Corpus) -> Scores:
@@ -39,6 +52,8 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, config: Config, corpus: Corpus) -> "Problem":
         task = make_task(config, _habits(corpus) if config.task == "dynamics" else None)
+        if _is_own_gap_model(task):
+            check_streams(config, task.reader.every)
         parts = {split: [*filter(task.usable, corpus.part(split))] for split in SPLITS}
         for split, pieces in parts.items():
             if not pieces:
