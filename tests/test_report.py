@@ -11,6 +11,7 @@ from data_pipeline import UserError, read_midi
 from nmp_jax.config.sweep import load_sweep
 from nmp_jax.metrics.bootstrap import intervals
 from nmp_jax.report import report
+from nmp_jax.reporting.results import read_results
 from nmp_jax.sweep import sweep
 from nmp_jax.train import train
 from nmp_jax.training.work_folder import WorkFolder
@@ -76,6 +77,13 @@ def test_an_unfinished_run_has_its_curve_and_nothing_is_overwritten(runs, tmp_pa
         report(copy)
     with pytest.raises(UserError, match="holds no run"):
         report(copy / "checkpoints")
+
+
+def test_a_winner_that_has_been_beaten_is_left_out(runs, tmp_path):
+    copy = shutil.copytree(runs[0] / "swept", tmp_path / "swept")
+    shutil.copytree(copy / "winners/trial-0001", copy / "winners/trial-0000")  # of a lower budget
+    (search,) = read_results(copy, "swept")
+    assert [winner.folder.name for winner in search.winners] == ["trial-0001"]
 
 
 def test_a_sweep_over_models_is_read_back(tmp_path):

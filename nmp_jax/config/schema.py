@@ -26,6 +26,11 @@ from data_pipeline.errors import UserError, nearest
 IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
 MOST_SEMITONES = 24
 MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits on the device
+NEVER_STRIKE = 2.0  # as a threshold; no two probabilities add up to more
+NEVER_STRIKES = (
+    "the model will never strike a note, since no threshold reached eval.strike_precision on the "
+    "validation data; train it for longer, or with a lower eval.strike_precision"
+)
 
 
 def _not_boolean(value: Any) -> Any:

@@ -3,7 +3,12 @@
 from nmp_jax.metrics.auc import ExactAuc, HistogramAuc, auc, auc_accumulator
 from nmp_jax.metrics.consonance import consonance
 from nmp_jax.metrics.counts import Counts, count
-from nmp_jax.metrics.thresholds import THRESHOLDS, best_threshold, ranks, threshold_histogram
+from nmp_jax.metrics.thresholds import (
+    THRESHOLDS,
+    best_threshold,
+    most_probable,
+    threshold_histogram,
+)
 
 __all__ = [
     "THRESHOLDS",
@@ -15,6 +20,6 @@ __all__ = [
     "best_threshold",
     "consonance",
     "count",
-    "ranks",
+    "most_probable",
     "threshold_histogram",
 ]

@@ -34,7 +34,7 @@ class ExactAuc:
         actual: Bool[Array, "N *C"],
         real: Bool[ArrayLike, "N"],
     ) -> None:
-        keys = np.asarray(_sort_keys(probabilities, actual))[:, np.asarray(real)]
+        keys = np.asarray(_sort_keys(probabilities, actual)).compress(np.asarray(real), 1)
         self._keys[:, self._filled : self._filled + keys.shape[1]] = keys
         self._filled += keys.shape[1]
 

@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import ArrayLike, Bool, Float
 
 
 def ratio(part: ArrayLike, whole: ArrayLike, undefined: float = 0.0) -> Float[np.ndarray, "..."]:
@@ -41,9 +39,12 @@ class Counts(NamedTuple):
         return (ratio(self.hits, self.actual, np.nan) + 1 - false_positive_rate) / 2
 
 
-@jax.jit
-def count(predicted: Bool[Array, "N *C"], actual: Bool[Array, "N *C"]) -> Counts:
+def count(predicted: Bool[np.ndarray, "N *C"], actual: Bool[np.ndarray, "N *C"]) -> Counts:
     """Counts over the windows, for each horizon and pitch."""
+    narrowest = np.min_scalar_type(len(actual))  # widening each cell would cost most of the time
     return Counts(
-        *(jnp.sum(cells, 0, jnp.int32) for cells in (predicted & actual, predicted, actual))
+        *(
+            np.asarray(cells).view(np.uint8).sum(0, narrowest).astype(np.int32)
+            for cells in (predicted & actual, predicted, actual)
+        )
     )

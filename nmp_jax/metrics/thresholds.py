@@ -11,21 +11,19 @@ SIMPLE_THRESHOLD = 0.5
 THRESHOLDS = np.arange(1, 100) / 100
 
 
-@jax.jit
-def ranks(probabilities: Float[Array, "*N K"]) -> Int[Array, "*N K"]:
-    """0 for each step's most probable pitch, and so on; the lower pitch wins a tie."""
-    # Comparing all pairs vectorises, and at this K it is far quicker than XLA's sort on a CPU.
-    by_pitch = jnp.moveaxis(probabilities, -1, 0)
-    pitch = jnp.arange(len(by_pitch)).reshape(-1, *[1] * (by_pitch.ndim - 1))
-
-    def add_rival(rival: Int[Array, ""], beaten: Int[Array, "K *N"]) -> Int[Array, "K *N"]:
-        wins = jnp.where(rival < pitch, by_pitch[rival] >= by_pitch, by_pitch[rival] > by_pitch)
-        return beaten + wins
-
-    beaten = jax.lax.fori_loop(
-        0, len(by_pitch), add_rival, jnp.zeros(by_pitch.shape, jnp.int32), unroll=8
-    )
-    return jnp.moveaxis(beaten, 0, -1)
+def most_probable(
+    probabilities: Float[np.ndarray, "*N K"], notes: Int[np.ndarray, "*N"]
+) -> Bool[np.ndarray, "*N K"]:
+    """Turns on that many of each step's most probable pitches. The lower pitch wins a tie."""
+    keys, ordered = probabilities.shape[-1], np.sort(probabilities)
+    notes = np.minimum(notes, keys)[..., None]
+    best_left_out = np.take_along_axis(ordered, np.maximum(keys - notes - 1, 0), -1)
+    on = probabilities > np.where(notes < keys, best_left_out, np.float32(-np.inf))
+    least_chosen = np.take_along_axis(ordered, np.minimum(keys - notes, keys - 1), -1)
+    tied = ((least_chosen == best_left_out) & (notes > 0))[..., 0]
+    ranks = np.argsort(np.argsort(-probabilities[tied], kind="stable"))
+    on[tied] = ranks < notes[tied]
+    return on
 
 
 @jax.jit

@@ -43,13 +43,20 @@ def held_matrix_loss(
     return float(np.square(errors).sum() / owners.size)
 
 
-def mean_over_pieces(rows: Sequence[Mapping[str, float]]) -> dict[str, float | None]:
-    """Each score's mean and, for the headline ones, its standard error as `NAME_sem`."""
+def mean_over_pieces(
+    rows: Sequence[Mapping[str, float]], works: Int[np.ndarray, "N"]
+) -> dict[str, float | None]:
+    """Returns each score's mean and, for the headline ones, its standard error as `NAME_sem`.
+
+    `works` numbers each row's work from 0. The errors of one work's takes are summed before they
+    are squared, since more takes of it say little more about other music.
+    """
     summary = {}
     for name in rows[0]:
         values = np.array([row[name] for row in rows])
         summary[name] = values.mean()
         if name.removesuffix("_change") in HEADLINES:
-            spread = values.std(ddof=1) if len(rows) > 1 else np.nan
-            summary[f"{name}_sem"] = spread / len(rows) ** 0.5
+            errors = np.bincount(works, values - values.mean())
+            spread = errors.std(ddof=1) if len(errors) > 1 else np.nan
+            summary[f"{name}_sem"] = spread * len(errors) ** 0.5 / len(rows)
     return {name: float(value) if np.isfinite(value) else None for name, value in summary.items()}

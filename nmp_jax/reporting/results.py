@@ -14,6 +14,7 @@ from jaxtyping import Float
 from data_pipeline import UserError
 from nmp_jax.config import Config, load_config
 from nmp_jax.config.sweep import SweepConfig, stored_sweep
+from nmp_jax.training.plain_path import plain_path
 from nmp_jax.training.work_folder import WorkFolder, read_json
 
 Curves = dict[str, Float[np.ndarray, "2 N"]]  # steps and values
@@ -45,7 +46,8 @@ class Run:
         if folder is None:
             return {}
         logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every resumption
-        events = EventAccumulator(str(folder), {"scalars": 0, "images": 1}).Reload()
+        with plain_path(folder) as plain:
+            events = EventAccumulator(str(plain), {"scalars": 0, "images": 1}).Reload()
         return {
             part: np.array([(each.step, each.value) for each in events.Scalars(f"{part}/loss")]).T
             for part in ("train", "valid")
@@ -58,7 +60,17 @@ class Search:
     name: str
     config: SweepConfig
     trials: list[dict[str, str]]  # the rows of trials.csv
-    winners: list[Run]
+    winners: list[Run]  # those that lead now, and not those that a raised budget has beaten
+
+
+def ranked(config: SweepConfig, trials: list[dict[str, str]]) -> list[list[dict[str, str]]]:
+    """Returns each variant's complete trials, best first. The earlier one wins a tie."""
+    sign = 1 if config.search.resolved_direction == "minimize" else -1
+    variants: dict[tuple[str, ...], list[dict[str, str]]] = {}
+    complete = [row for row in trials if row["state"] == "complete"]
+    for row in sorted(complete, key=lambda row: (sign * float(row["value"]), int(row["trial"]))):
+        variants.setdefault(tuple(row[key] for key in config.variant_keys), []).append(row)
+    return [*variants.values()]
 
 
 def runs_of(results: Iterable[Run | Search]) -> list[Run]:
@@ -91,10 +103,13 @@ def _read(path: Path, name: str) -> Run | Search | None:
     if trials and not {"trial", "state", "value", *config.space} <= trials[0].keys():
         raise UserError(f"{listed} has lost its columns; run the sweep again to rewrite it")
     winners = []
-    for winner in sorted(path.glob("winners/trial-*/metrics.json")):
-        run = _run(WorkFolder(winner.parent), name, folder.tensorboard / winner.parent.name)
+    for number in sorted(int(rows[0]["trial"]) for rows in ranked(config, trials)):
+        winner = folder.winner(number)
+        if not winner.metrics.exists():  # the sweep is still going
+            continue
+        run = _run(winner, name, folder.tensorboard / winner.path.name)
         values = [f"{key}={short(run.config, key)}" for key in config.variant_keys]
-        label = ", ".join(values) or winner.parent.name
+        label = ", ".join(values) or winner.path.name
         winners.append(dataclasses.replace(run, name=f"{name}: {label}"))
     return Search(name, config, trials, winners)
 

@@ -10,9 +10,10 @@ import numpy as np
 from data_pipeline import ClockSettings
 from data_pipeline.clock import Playing
 from data_pipeline.new_midi import piano_midi
+from nmp_jax.config.schema import NEVER_STRIKE, NEVER_STRIKES
 from nmp_jax.reporting import curves, plots, rolls, velocities
 from nmp_jax.reporting.page import Page
-from nmp_jax.reporting.results import Run, Search, runs_of, short
+from nmp_jax.reporting.results import Run, Search, ranked, runs_of, short
 from nmp_jax.reporting.tables import number
 
 LEADERS = 20
@@ -37,7 +38,7 @@ def build_page(results: Sequence[Run | Search]) -> Page:
     page = Page("nmp_jax report")
     page.text(
         "Scores are on each test part. Brackets and bands are 95% intervals from resampling its "
-        "pieces; they leave out the spread between seeds."
+        "works; they leave out the spread between seeds."
     )
     with matplotlib.rc_context(_DRAWING):
         _comparisons(page, [run for run in runs_of(results) if run.metrics])
@@ -69,15 +70,10 @@ def _search(page: Page, search: Search) -> None:
     page.heading(f"Sweep {search.name}")
     counts = ", ".join(f"{states.count(state):,} {state}" for state in sorted(set(states)))
     page.text(f"{len(states):,} of {config.trials:,} trials have ended: {counts or 'none'}.")
-    sign = 1 if config.search.resolved_direction == "minimize" else -1
-    variants: dict[tuple[str, ...], list[dict[str, str]]] = {}
-    complete = [row for row in search.trials if row["state"] == "complete"]
-    for row in sorted(complete, key=lambda row: sign * float(row["value"])):
-        variants.setdefault(tuple(row[key] for key in config.variant_keys), []).append(row)
-    if not variants:
+    if not (variants := ranked(config, search.trials)):
         return
     columns = ["trial", "value", "steps", *config.space]
-    shown = [row for rows in variants.values() for row in rows[: max(1, LEADERS // len(variants))]]
+    shown = [row for rows in variants for row in rows[: max(1, LEADERS // len(variants))]]
     head = ["trial", f"validation {config.search.objective}", *columns[2:]]
     page.table([head, *([_rounded(row[key]) for key in columns] for row in shown)])
     page.figure(curves.effects(search), f"{search.name} effects", "The effect of each varied key.")
@@ -95,6 +91,8 @@ def _run(page: Page, run: Run) -> None:
         late = run.test["model"].get("delayed")
         delayed = {f"model, told {late['detection_ms']} ms late": late} if late else {}
         _scores(page, run.test | delayed, run.name)
+        if run.test["model"].get("strike") == NEVER_STRIKE:
+            page.text(f"Note that {NEVER_STRIKES}.")
     else:
         page.text("It has not finished, so it has no scores yet.")
     if losses := run.losses():

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from nmp_jax.config.schema import NEVER_STRIKE, NEVER_STRIKES
+
 _DYNAMICS_COLUMNS = {
     "mae": ("MAE", ".2f"),
     "centred_mae": ("centred", ".2f"),
@@ -76,7 +78,7 @@ def listening_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
         rows.append([test, *counts, f"{row['share']:.1%}", f"{low:.1%} to {high:.1%}"])
     return (
         f"{text_table(rows)}\n(chance is 50%, and says little unless the control is above it; "
-        "Wilson intervals treat answers as independent)"
+        "intervals allow for listeners who differ)"
     )
 
 
@@ -97,7 +99,10 @@ def _clock_table(scores: Mapping[str, Mapping[str, Any]]) -> str:
         for key in first
         if ":" in key
     ]
-    return "\n".join([heard_table(rows), *own, f"({first['gaps']:,} gaps of each length)"])
+    notes = [f"{first['gaps']:,} gaps of each length"]
+    if first.get("strike") == NEVER_STRIKE:
+        notes.append(NEVER_STRIKES)
+    return "\n".join([heard_table(rows), *own, f"({'; '.join(notes)})"])
 
 
 def _dynamics_table(scores: Mapping[str, Mapping[str, Any]]) -> str:

@@ -81,6 +81,17 @@ def test_echo_learns_on_the_clock_and_is_scored_as_a_listener_hears_it(tmp_path)
     assert "model, told 40 ms late" in score_table(json.loads(json.dumps(scores)))
 
 
+@pytest.mark.slow
+def test_a_model_that_will_never_strike_says_so(tmp_path, caplog):
+    write(tmp_path / "a.mid", ostinato(8))
+    config = load_config(None, {"model.name": "feedforward", "data.keys": 88, "data.step_ms": 100})
+    task, pieces = make_task(config), load_corpus(tmp_path, config.data.roll).pieces
+    params = jax.jit(task.init)(jax.random.key(0))  # untrained, it strikes everything or nothing
+    scores = task.test_scores(params, task.calibrate(params, task.validation_set(pieces)), pieces)
+    assert scores["model"]["onset_recall"] == 0
+    assert "will never strike" in caplog.text and "will never strike" in score_table(scores)
+
+
 def test_the_clock_has_all_keys():
     with pytest.raises(UserError, match=r"set data\.keys=88"):
         load_config("echo", {"data.step_ms": 50})

@@ -101,10 +101,12 @@ def test_two_octaves_are_an_octave_and_a_fifth_below_is_a_fifth():
     np.testing.assert_allclose(scores, [1, 0.023 / 0.075, 0.022 / 0.075], rtol=1e-6)
 
 
-def test_ranks_put_the_lower_pitch_first_on_ties():
-    scores, _ = random_case(6, (50, 3, 49), levels=8)
-    expected = np.argsort(np.argsort(-scores, kind="stable"))
-    np.testing.assert_array_equal(metrics.ranks(scores), expected)
+@pytest.mark.parametrize("levels", [None, 8])
+def test_the_most_probable_notes_put_the_lower_pitch_first_on_ties(levels):
+    scores, _ = random_case(6, (53, 3, 49), levels=levels)
+    notes = np.arange(53)[:, None].repeat(3, 1)
+    expected = np.argsort(np.argsort(-scores, kind="stable")) < notes[..., None]
+    np.testing.assert_array_equal(metrics.most_probable(np.asarray(scores), notes), expected)
 
 
 @pytest.mark.parametrize("levels", [None, 100, 5])

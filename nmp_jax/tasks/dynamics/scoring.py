@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from data_pipeline import Piece
 from data_pipeline.dynamics import TIMINGS, Performance
 from data_pipeline.dynamics.habits import Habits, performance_of
 from data_pipeline.dynamics.matrices import cell_owners
 from data_pipeline.dynamics.shaping import Shaping, as_written
-from nmp_jax.metrics.bootstrap import for_json, intervals
+from nmp_jax.metrics.bootstrap import for_json, intervals, work_numbers
 from nmp_jax.metrics.velocity import HEADLINES, held_matrix_loss, mean_over_pieces, velocity_scores
 from nmp_jax.models.dynamics.players import Rendition
 from nmp_jax.tasks.base import Scores
@@ -29,8 +28,8 @@ class Scorer:
     own_metrics: Mapping[str, Metric]  # each maps a piece's (predicted, actual) to a number
 
     def model(self, play: Play, pieces: Sequence[Piece]) -> Scores:
-        rows = [self._model_rows(play, piece, compare=False)["model"] for piece in pieces]
-        return _summary(pieces, rows)
+        rows = [self._model_rows(play, piece, compare=False) for piece in pieces]
+        return _summaries(pieces, rows)["model"]
 
     def baselines(self, pieces: Sequence[Piece]) -> Scores:
         return _summaries(pieces, [self._baseline_rows(piece) for piece in pieces])
@@ -93,23 +92,29 @@ class Scorer:
 
 def _summaries(pieces: Sequence[Piece], rows: Sequence[Mapping[str, Row]]) -> Scores:
     """A predictor that only some pieces have, such as a wrong genre, is scored on those."""
+    works = work_numbers(pieces)
+
+    def summary(name: str, chosen: list[int]) -> Scores:
+        notes = sum(len(performance_of(pieces[index])) for index in chosen)
+        own_works = np.unique(works[chosen], return_inverse=True)[1]
+        means = _means([rows[index][name] for index in chosen], own_works)
+        return {"pieces": len(chosen), "notes": notes} | means
+
     scores = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         having = [index for index, row in enumerate(rows) if name in row]
-        scores[name] = _summary([pieces[i] for i in having], [rows[i][name] for i in having])
+        genres = {
+            genre: summary(name, [index for index in having if pieces[index].genre == genre])
+            for genre in sorted({pieces[index].genre for index in having} - {""})
+        }
+        scores[name] = summary(name, having) | {"genres": genres}
     return scores
 
 
-def _summary(pieces: Sequence[Piece], rows: Sequence[Row]) -> Scores:
-    def of(chosen: Sequence[int]) -> Scores:
-        notes = sum(len(performance_of(pieces[index])) for index in chosen)
-        means = mean_over_pieces([rows[index] for index in chosen])
-        values = {name: np.array([rows[index][name] for index in chosen]) for name in HEADLINES}
-        bounds = intervals(jax.tree.map(lambda each: each / len(chosen), values), dict)
-        return {"pieces": len(chosen), "notes": notes} | means | {"intervals": for_json(bounds)}
+def _means(rows: Sequence[Row], works: Int[np.ndarray, "N"]) -> Scores:
+    def statistics(totals: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: totals[name] / totals["pieces"] for name in HEADLINES}
 
-    genres = {
-        genre: of([index for index, piece in enumerate(pieces) if piece.genre == genre])
-        for genre in sorted({piece.genre for piece in pieces} - {""})
-    }
-    return of(range(len(pieces))) | {"genres": genres}
+    sums = {name: np.bincount(works, [row[name] for row in rows]) for name in HEADLINES}
+    bounds = intervals(sums | {"pieces": np.bincount(works)}, statistics)
+    return mean_over_pieces(rows, works) | {"intervals": for_json(bounds)}

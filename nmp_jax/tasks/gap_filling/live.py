@@ -1,5 +1,6 @@
 """Gap filling on the clock, where the model also says when to strike a key."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
@@ -8,9 +9,9 @@ from jaxtyping import Float
 
 from data_pipeline import ClockSettings
 from data_pipeline.clock import Playing
-from nmp_jax.config.schema import Config
+from nmp_jax.config.schema import NEVER_STRIKE, NEVER_STRIKES, Config
 from nmp_jax.metrics import Counts
-from nmp_jax.metrics.bootstrap import MOST_GROUPS, for_json, intervals
+from nmp_jax.metrics.bootstrap import for_json, intervals, resampling_groups
 from nmp_jax.metrics.hearing import frame_counts, hear, match_strikes
 from nmp_jax.models.baselines import Baseline, hold, silence
 from nmp_jax.tasks.base import Dataset, Scores
@@ -21,9 +22,10 @@ from nmp_jax.tasks.gap_filling.trial_gaps import LONGEST, TrialGaps
 
 GAP_MS = (50, 100, 200, 500, 1000, 2000)
 MAIN_GAP_MS = 500  # thresholds are chosen at this length, and its scores are the headline
-NEVER = 2.0  # no two probabilities add up to more
 STRIKE_THRESHOLDS = np.arange(10, 100, 2) / 100
 RELEASE_THRESHOLDS = np.arange(10, 75, 5) / 100
+
+logger = logging.getLogger(__name__)
 
 
 class LiveGapFilling(GapFilling):
@@ -48,7 +50,7 @@ class LiveGapFilling(GapFilling):
             counts, _ = match_strikes(*meeting(strike, 0.5))
             return bool(counts.precision >= self.config.eval.strike_precision)
 
-        strike = next(filter(precise, STRIKE_THRESHOLDS), NEVER)
+        strike = next(filter(precise, STRIKE_THRESHOLDS), NEVER_STRIKE)
         release = max(RELEASE_THRESHOLDS, key=lambda each: frame_counts(*meeting(strike, each)).f1)
         return calibration | {"strike": float(strike), "release": float(release)}
 
@@ -61,6 +63,8 @@ class LiveGapFilling(GapFilling):
         plan = plan_on_clock(trial.probabilities, trial.down, **thresholds)
         scores = self._with_heard(scores | thresholds, trial, plan, self.window, tested)
         if tested:
+            if calibration["strike"] == NEVER_STRIKE:
+                logger.warning(NEVER_STRIKES)
             delay = self.config.eval.detection_ms
             late = plan.after(delay / self.clock.step_ms)
             scores["delayed"] = self._with_heard({"detection_ms": delay}, trial, late, self.window)
@@ -97,7 +101,7 @@ class LiveGapFilling(GapFilling):
 
 
 def _intervals(trial: TrialGaps, played: Playing) -> Scores:
-    gaps, group = trial.gaps(MAIN_GAP_MS / 1000), trial.piece % MOST_GROUPS
+    gaps, group = trial.gaps(MAIN_GAP_MS / 1000), resampling_groups(trial.pieces)[trial.piece]
     meetings = [(trial.truth, played, gaps[group == own]) for own in np.unique(group)]
     sums = np.array([(frame_counts(*each), match_strikes(*each)[0]) for each in meetings], float)
 

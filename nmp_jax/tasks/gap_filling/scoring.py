@@ -1,4 +1,4 @@
-"""Scores a stream of predicted blocks in bounded memory: counts on the device, sums on the host."""
+"""Scores a stream of predicted blocks in bounded memory, with NumPy for the counts and sums."""
 
 import functools
 import operator
@@ -12,14 +12,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from nmp_jax.config.loading import ConfigError
-from nmp_jax.metrics import auc_accumulator, ranks
+from nmp_jax.metrics import auc_accumulator, most_probable
 from nmp_jax.metrics.bootstrap import for_json
 from nmp_jax.metrics.counts import ratio
 from nmp_jax.metrics.thresholds import SIMPLE_THRESHOLD
 from nmp_jax.models.baselines import Baseline
 from nmp_jax.tasks.base import Scores
 from nmp_jax.tasks.gap_filling.loss import cross_entropy
-from nmp_jax.tasks.gap_filling.tallies import ByPiece, CoarseRanking, auc_scores, note_scores
+from nmp_jax.tasks.gap_filling.tallies import ByWork, CoarseRanking, Lanes, auc_scores, note_scores
 from nmp_jax.tasks.gap_filling.windows import Block, Runs
 
 OwnMetrics = Mapping[str, Callable[[np.ndarray, np.ndarray], ArrayLike]]
@@ -57,6 +57,9 @@ class Prediction(NamedTuple):
     def piece(self) -> Int[np.ndarray, "N"]:
         return np.resize(np.asarray(self.lane_pieces), len(self.real))
 
+    def lanes(self, works: Int[np.ndarray, "pieces"]) -> Lanes:
+        return Lanes.of(self.actual, self.real, works[np.asarray(self.lane_pieces)])
+
     def of_first(self, columns: int) -> "Prediction":
         return self._replace(
             probabilities=self.probabilities[..., :columns], actual=self.actual[..., :columns]
@@ -69,20 +72,25 @@ def score_model(
     threshold: float,
     ranked_notes: int | None,
     own_metrics: OwnMetrics,
+    works: Int[np.ndarray, "pieces"],
 ) -> Scores:
-    """Scores at `threshold`. With `ranked_notes`, also under the other rules, with intervals."""
+    """Scores at `threshold`. With `ranked_notes`, also under the other rules, with intervals.
+
+    `works` has each piece's number, from `resampling_groups`.
+    """
     windows, tested = shape[0], ranked_notes is not None
     ranking, sums = auc_accumulator(windows, shape[1:]), _Sums()
-    tallies, coarse = defaultdict[str, ByPiece](ByPiece), CoarseRanking(shape[1:])
+    tallies, coarse = defaultdict[str, ByWork](ByWork), CoarseRanking(shape[1:])
     for block in predictions:
         probabilities, actual, real = block[:3]
-        notes = {"validation": _above(probabilities, threshold)}
+        lanes = block.lanes(works)
+        picked = lanes.pick(probabilities)
+        notes = {"validation": picked > np.float32(threshold)}
         if ranked_notes is not None:
-            notes["simple"] = _above(probabilities, SIMPLE_THRESHOLD)
-            notes |= _most_probable(probabilities, actual, real, ranked_notes)
-            coarse.add(probabilities, actual, real, block.piece)
+            notes |= _notes_by_rule(picked, lanes, ranked_notes)
+            coarse.add(probabilities, actual, real, works[block.piece])
         for rule, on in notes.items():
-            tallies[rule].add(on, actual, real, block.lane_pieces)
+            tallies[rule].add(on, lanes)
         ranking.add(probabilities, actual, real)
         sums.add(
             (block.loss, block.frame_loss, _own_sums(own_metrics, probabilities, actual, real))
@@ -103,14 +111,15 @@ def score_baselines(
     baselines: Mapping[str, Baseline],
     seed: int,
     own_metrics: OwnMetrics,
+    works: Int[np.ndarray, "pieces"],
 ) -> dict[str, Scores]:
     """Each block comes with what the `repeat` baseline makes of it."""
-    tallies, sums = defaultdict[str, ByPiece](ByPiece), _Sums()
+    tallies, sums = defaultdict[str, ByWork](ByWork), _Sums()
     for block, repeated in blocks:
         notes = _fill(tuple(baselines.items()), block, repeated, np.uint32(seed))
-        actual, real = repeated.actual, repeated.real
+        actual, real, lanes = repeated.actual, repeated.real, repeated.lanes(works)
         for name, on in notes.items():
-            tallies[name].add(on, actual, real, repeated.lane_pieces)
+            tallies[name].add(lanes.pick(on), lanes)
         sums.add({name: _own_sums(own_metrics, on, actual, real) for name, on in notes.items()})
     return {
         name: {"windows": int(each.total.windows), "auc_method": "exact"}
@@ -150,22 +159,15 @@ def _listed(block: Block, cells: Array) -> Array:
     return cleared.reshape(-1, *cells.shape[2:])
 
 
-@jax.jit
-def _above(probabilities: Float[Array, "N W K"], threshold: float) -> Bool[Array, "N W K"]:
-    return probabilities > threshold
-
-
-@jax.jit
-def _most_probable(
-    probabilities: Float[Array, "N W K"],
-    actual: Bool[Array, "N W K"],
-    real: Bool[Array, "N"],
-    notes: int,
-) -> dict[str, Bool[Array, "N W K"]]:
-    rank = ranks(probabilities)
+def _notes_by_rule(
+    probabilities: Float[np.ndarray, "T B W K"], lanes: Lanes, ranked_notes: int
+) -> dict[str, Bool[np.ndarray, "T B W K"]]:
+    sounding = lanes.actual.view(np.uint8).sum(-1, np.uint8).astype(int)
+    ranked = np.where(lanes.real[..., None], ranked_notes, np.zeros_like(sounding))
     return {
-        "ranked": (rank < notes) & real[:, None, None],
-        "oracle_count": rank < actual.sum(-1, keepdims=True),
+        "simple": probabilities > SIMPLE_THRESHOLD,
+        "oracle_count": most_probable(probabilities, sounding),
+        "ranked": most_probable(probabilities, ranked),
     }
 
 

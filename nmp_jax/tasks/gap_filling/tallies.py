@@ -1,11 +1,10 @@
-"""Sums over each piece's windows, from which come both the scores and their intervals."""
+"""Sums over each work's windows, from which come both the scores and their intervals."""
 
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from nmp_jax.metrics import Counts, consonance, count
 from nmp_jax.metrics.auc import binned_auc, histogram_cells
@@ -14,6 +13,30 @@ from nmp_jax.metrics.counts import ratio
 
 COARSE_BINS, COARSE_LOGITS = 32, (-11.0, 5.0)
 Arrays = dict[str, Float[np.ndarray, "..."]]
+
+
+class Lanes(NamedTuple):
+    """The lanes of one block that are in use, on the host. Long pieces leave many others empty."""
+
+    used: Int[np.ndarray, "B"]
+    works: Int[np.ndarray, "B"]
+    real: Bool[np.ndarray, "T B"]
+    actual: Bool[np.ndarray, "T B W K"]
+
+    @classmethod
+    def of(
+        cls, actual: Bool[Array, "N W K"], real: Bool[Array, "N"], works: Int[np.ndarray, "lanes"]
+    ) -> "Lanes":
+        grid = np.asarray(real).reshape(-1, len(works))
+        used = np.flatnonzero(grid.any(0))
+        return cls(used, works[used], grid[:, used], _in_lanes(actual, len(grid), used))
+
+    def pick(self, cells: Shaped[Array, "N W K"]) -> Shaped[np.ndarray, "T B W K"]:
+        return _in_lanes(cells, len(self.real), self.used)
+
+
+def _in_lanes(cells: Array, steps: int, used: Int[np.ndarray, "B"]) -> np.ndarray:
+    return np.asarray(cells).reshape(steps, -1, *cells.shape[1:]).take(used, 1)
 
 
 class Tally(NamedTuple):
@@ -29,28 +52,27 @@ class Tally(NamedTuple):
         return self.counts.auc(np.asarray(self.windows)[..., None, None])
 
 
-class ByPiece:
-    """A tally for each piece, in float64, which holds counts exactly up to 2^53."""
+class ByWork:
+    """A tally for each work, in float64, which holds counts exactly up to 2^53."""
 
     def __init__(self) -> None:
         self._rows: Any = None
         self._used = 0
 
-    def add(
-        self,
-        on: Bool[Array, "N W K"],
-        actual: Bool[Array, "N W K"],
-        real: Bool[Array, "N"],
-        lane_pieces: Int[Array, "B"],
-    ) -> None:
-        lanes = jax.device_get(_by_lane(on, actual, real, lane_pieces))
+    def add(self, on: Bool[np.ndarray, "T B W K"], lanes: Lanes) -> None:
+        steps = consonance(on, lanes.actual)
+        sums = Tally(
+            count(on, lanes.actual),
+            np.nansum(steps, 0),
+            np.isfinite(steps).sum(0),
+            lanes.real.sum(0),
+        )
         if self._rows is None:
-            self._rows = jax.tree.map(lambda x: np.zeros((MOST_GROUPS, *x.shape[1:])), lanes)
-        groups = np.asarray(lane_pieces) % MOST_GROUPS
-        self._used = max(self._used, groups.max() + 1)
-        for rows, sums in zip(*map(jax.tree.leaves, (self._rows, lanes)), strict=True):
-            for group, row in zip(groups, sums, strict=True):
-                rows[group] += row
+            self._rows = jax.tree.map(lambda x: np.zeros((MOST_GROUPS, *x.shape[1:])), sums)
+        self._used = max(self._used, lanes.works.max(initial=0) + 1)
+        for rows, by_lane in zip(*map(jax.tree.leaves, (self._rows, sums)), strict=True):
+            for work, row in zip(lanes.works, by_lane, strict=True):
+                rows[work] += row
 
     @property
     def total(self) -> Tally:
@@ -64,7 +86,7 @@ class ByPiece:
 
 
 class CoarseRanking:
-    """Each piece's histograms of logits. They tell how far the AUC moves, not where it lies."""
+    """Each work's histograms of logits. They tell how far the AUC moves, not where it lies."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._bins, self._used = np.zeros((MOST_GROUPS, *shape, COARSE_BINS, 2), np.int32), 0
@@ -74,13 +96,12 @@ class CoarseRanking:
         probabilities: Float[Array, "N W K"],
         actual: Bool[Array, "N W K"],
         real: Bool[ArrayLike, "N"],
-        piece: Int[np.ndarray, "N"],
+        works: Int[np.ndarray, "N"],
     ) -> None:
         cells = np.asarray(histogram_cells(probabilities, actual, COARSE_BINS, COARSE_LOGITS))
-        group = piece % MOST_GROUPS
-        for own in np.unique(group[np.asarray(real)]):
+        for own in np.unique(works[np.asarray(real)]):
             bins = self._bins[own].reshape(-1)
-            chosen = cells[(group == own) & np.asarray(real)]
+            chosen = cells[(works == own) & np.asarray(real)]
             bins += np.bincount(chosen.ravel(), minlength=len(bins)).astype(np.int32)
             self._used = max(self._used, own + 1)
 
@@ -113,14 +134,3 @@ def _curve(heat_map: Float[np.ndarray, "*A W K"]) -> Arrays:
 def _mean(values: Float[np.ndarray, "*A L"]) -> Float[np.ndarray, "*A"]:
     """The mean of the defined values along the last axis."""
     return ratio(np.nansum(values, -1), np.isfinite(values).sum(-1), np.nan)
-
-
-@jax.jit
-def _by_lane(
-    on: Bool[Array, "N W K"], actual: Bool[Array, "N W K"], real: Bool[Array, "N"], lanes: Array
-) -> Tally:
-    on, actual, real = (
-        each.reshape(-1, len(lanes), *each.shape[1:]) for each in (on, actual, real)
-    )
-    steps = consonance(on, actual)
-    return Tally(count(on, actual), jnp.nansum(steps, 0), jnp.isfinite(steps).sum(0), real.sum(0))

@@ -13,6 +13,7 @@ from data_pipeline import KEYBOARDS, DataError, Piece
 from nmp_jax.config.own_code import import_named
 from nmp_jax.config.schema import Config
 from nmp_jax.metrics import best_threshold, threshold_histogram
+from nmp_jax.metrics.bootstrap import resampling_groups
 from nmp_jax.models import BASELINES, Dropout, Repeat, build_model
 from nmp_jax.models.baselines import Baseline
 from nmp_jax.tasks.base import Dataset, Loss, Scores, Task, Tree
@@ -149,8 +150,9 @@ class GapFilling(Task):
     ) -> Scores:
         shape = self.reader.count(data), self.window, self.keys
         ranked_notes = self.config.eval.ranked_notes if tested else None
+        works = resampling_groups(data.pieces) if tested else np.zeros(len(data.pieces), int)
         return score_model(
-            predictions, shape, calibration["threshold"], ranked_notes, self.own_metrics
+            predictions, shape, calibration["threshold"], ranked_notes, self.own_metrics, works
         )
 
     def _baseline_scores(self, repeated: Iterator[Prediction], data: Dataset) -> Scores:
@@ -160,4 +162,5 @@ class GapFilling(Task):
             self.baselines,
             self.config.train.seed,
             self.own_metrics,
+            resampling_groups(data.pieces),
         )

@@ -22,7 +22,7 @@ class TrialGaps:
     def __init__(
         self, pieces: Sequence[Piece], clock: ClockSettings, every: int, predictions: int
     ) -> None:
-        self._pieces, self._step = pieces, clock.step_seconds
+        self.pieces, self._step = pieces, clock.step_seconds
         self._every, self._one_in = every, -(-predictions // MOST_GAPS)
 
     def tap(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
@@ -53,7 +53,7 @@ class TrialGaps:
         return Playing(pitch, start, end, pedal)
 
     def _cut(self, places: np.ndarray) -> None:
-        firsts = np.cumsum([0, *(piece.steps for piece in self._pieces)])
+        firsts = np.cumsum([0, *(piece.steps for piece in self.pieces)])
         owners = self.piece
         damped = {own: self._playing(own).sustained().end for own in np.unique(owners)}
         notes, pedals, down, pedalled = [], [], [], []
@@ -66,13 +66,13 @@ class TrialGaps:
             pedal = pedal[(pedal[:, 0] < LONGEST) & (pedal[:, 1] >= 0)]
             pedals.append(_placed(gap, pedal))
             pedalled.append((pedal[:, 0] < 0).any())
-            down.append(np.unpackbits(self._pieces[own].packed_roll[step - 1], count=len(KEYS)))
+            down.append(np.unpackbits(self.pieces[own].packed_roll[step - 1], count=len(KEYS)))
         self._gap_of_note, pitch, start, end = map(np.concatenate, zip(*notes, strict=True))
         self.truth = Playing(pitch, start, end, np.concatenate(pedals))
         self.down, self._pedalled = np.array(down, bool), np.array(pedalled)
 
     def _playing(self, piece: int) -> Playing:
-        playing = self._pieces[piece].playing
+        playing = self.pieces[piece].playing
         assert playing, "the corpus was read on the clock"
         return playing
 
