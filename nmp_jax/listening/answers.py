@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, TypeVar
@@ -43,11 +43,23 @@ class _Sheet(BaseModel):
 Document = TypeVar("Document", _Key, _Sheet)
 
 
-def wilson(right: int, total: int) -> tuple[float, float]:
+def wilson(right: float, total: float) -> tuple[float, float]:
     """The 95% score interval of a proportion (Wilson 1927)."""
     centre = right + _Z**2 / 2
     reach = _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
     return max((centre - reach) / (total + _Z**2), 0), min((centre + reach) / (total + _Z**2), 1)
+
+
+def _design_effect(rights: Sequence[int], answered: Sequence[int]) -> float:
+    """Returns how many answers are worth one independent answer, given how listeners differ.
+
+    It is the variance between listeners over the binomial one, and at least 1.
+    """
+    listeners, share = sum(map(bool, answered)), sum(rights) / sum(answered)
+    if listeners == 1 or share in (0, 1):
+        return 1
+    squares = sum((right - share * n) ** 2 for right, n in zip(rights, answered, strict=True))
+    return max(1, listeners / (listeners - 1) * squares / (sum(answered) * share * (1 - share)))
 
 
 def score_answers(key_path: Path, paths: Iterable[Path]) -> dict[str, dict[str, Any]]:
@@ -67,13 +79,14 @@ def score_answers(key_path: Path, paths: Iterable[Path]) -> dict[str, dict[str, 
         rights, wrongs = {entry.right for entry in entries}, {entry.wrong for entry in entries}
         answered = [len(chosen & (rights | wrongs)) for chosen in sheets.values()]
         if total := sum(answered):
-            right = sum(len(chosen & rights) for chosen in sheets.values())
+            by_listener = [len(chosen & rights) for chosen in sheets.values()]
+            right, effect = sum(by_listener), _design_effect(by_listener, answered)
             scores[test] = {
                 "listeners": sum(map(bool, answered)),
                 "answers": total,
                 "right": right,
                 "share": right / total,
-                "interval": [*wilson(right, total)],
+                "interval": [*wilson(right / effect, total / effect)],
             }
     if not scores:
         raise UserError("there are no answers to score; give the files that the page saved")

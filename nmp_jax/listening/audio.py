@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import wave
+from fnmatch import fnmatch
 from pathlib import Path
 
 import miditoolkit
@@ -13,17 +14,23 @@ from jaxtyping import Float, Int
 
 from data_pipeline import UserError
 from data_pipeline.dynamics import Performance
+from data_pipeline.files import user_path
 
 SAMPLE_RATE = 32_000
 LOUDNESS_DBFS = -20.0  # root mean square, as in the paper
 PEAK = 0.98
 FADE_SECONDS = 0.5
 _TICKS_A_SECOND = 960  # at 480 ticks a beat and MIDI's usual 120 beats a minute
-_SOUNDFONTS = (
-    "/usr/share/sounds/sf2/FluidR3_GM.sf2",
-    "/usr/share/sounds/sf2/default-GM.sf2",
-    "/usr/share/soundfonts/default.sf2",
+_SOUNDFONT_FOLDERS = (
+    "/usr/share/sounds/sf2",
+    "/usr/share/soundfonts",
+    "~/Library/Audio/Sounds/Banks",
+    "/Library/Audio/Sounds/Banks",
+    "/opt/homebrew/share/soundfonts",
+    "/usr/local/share/soundfonts",
 )
+# General MIDI banks, best first. In any other bank, the first program need not be a piano.
+_SOUNDFONT_NAMES = ("fluidr3_gm", "default*", "*general*", "*gm*")
 
 Sound = Float[np.ndarray, "samples"]
 Pedals = dict[int, tuple[Float[np.ndarray, "C"], Int[np.ndarray, "C"]]]  # seconds and values
@@ -41,10 +48,10 @@ class Synthesiser:
                 "FluidSynth is not installed, and the audio needs it; run `apt install fluidsynth "
                 "fluid-soundfont-gm` or `brew install fluid-synth`"
             )
-        soundfont = soundfont or next(filter(Path.is_file, map(Path, _SOUNDFONTS)), None)
-        if soundfont is None:
+        if (soundfont := soundfont or _installed_soundfont()) is None:
             raise UserError(
-                "no SoundFont was found; run `apt install fluid-soundfont-gm`, or give --soundfont"
+                "no General MIDI SoundFont was found; run `apt install fluid-soundfont-gm`, put "
+                "FluidR3_GM.sf2 in ~/Library/Audio/Sounds/Banks on macOS, or give --soundfont"
             )
         with soundfont.open("rb") as file:
             if file.read(12)[8:] != b"sfbk":  # FluidSynth would fall back to another in silence
@@ -67,6 +74,15 @@ class Synthesiser:
         mono = stereo.reshape(-1, 2).mean(1)[:samples]
         fade = np.minimum(np.arange(samples)[::-1] / (FADE_SECONDS * SAMPLE_RATE), 1)
         return np.pad(mono, (0, samples - len(mono))) * fade
+
+
+def _installed_soundfont() -> Path | None:
+    folders = map(user_path, _SOUNDFONT_FOLDERS)
+    banks = [path for each in folders for path in sorted(each.glob("*.sf[23]")) if path.is_file()]
+    known = (
+        path for name in _SOUNDFONT_NAMES for path in banks if fnmatch(path.stem.lower(), name)
+    )
+    return next(known, None)
 
 
 def matched(sounds: list[Sound]) -> list[Sound]:

@@ -23,6 +23,7 @@ from nmp_jax.listening import audio
 from nmp_jax.listening.answers import FORMAT, KEY_FILE, PAGE_FOLDER
 from nmp_jax.listening.questions import Question, Version
 from nmp_jax.performing.performer import Performer
+from nmp_jax.runtime import usable_cores
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _SAME_TIME = 946_684_800  # for every clip, so that dates do not tell which was made first
@@ -51,7 +52,7 @@ def write_test(
             audio.write_wav(clips / f"{name}.wav", sound)
             os.utime(clips / f"{name}.wav", (_SAME_TIME, _SAME_TIME))
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:  # each waits for a FluidSynth
+    with ThreadPoolExecutor(usable_cores()) as threads:  # each waits for a FluidSynth
         recorded = threads.map(record, questions, played, names)
         list(tqdm(recorded, "recording", len(questions), unit="pair", delay=1, leave=False))
 

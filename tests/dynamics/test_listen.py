@@ -12,6 +12,7 @@ from data_pipeline import UserError, load_corpus
 from data_pipeline.dynamics import Filters
 from data_pipeline.dynamics.habits import Habits
 from nmp_jax import listen
+from nmp_jax.listening import audio
 from nmp_jax.listening.answers import wilson
 from nmp_jax.listening.audio import matched
 from nmp_jax.listening.questions import draw_questions
@@ -95,35 +96,120 @@ def test_nothing_but_the_sound_tells_a_pair_apart(study):
         assert not np.array_equal(*sounds)
 
 
-def test_a_listener_takes_the_test_in_a_browser(study, tmp_path):
+@pytest.fixture
+def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium).new_context()
+
+
+def begin(browser, folder):
+    page = browser.new_page()
+    page.goto((folder / "index.html").as_uri())
+    page.get_by_role("button", name="Begin").click()
+    return page
+
+
+def answer(page):
+    """Returns the clip that it chose."""
+    for player in page.locator("audio").all():
+        player.evaluate("audio => audio.play()")
+    clip = page.locator("audio").first.get_attribute("src")[6:-4]
+    page.get_by_role("button", name="Choose A").click()
+    return clip
+
+
+def saved(page):
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save answers").click()
+    return json.loads(download.value.path().read_text())
+
+
+@pytest.mark.slow
+def test_two_tabs_are_one_listener_and_lose_no_answer(study, browser):
+    first, second = (begin(browser, study / "page") for _ in range(2))
+    chosen = [answer(first), answer(first)]
+    second.get_by_text("Question 3 of").wait_for()
+    first.evaluate("window.onstorage = null")  # as if it were asleep
+    chosen.append(answer(second))
+    answer(first)  # a question that has its answer
+    assert saved(first) == saved(second)
+    assert saved(first)["chosen"] == chosen
+
+
+@pytest.mark.slow
+def test_full_storage_records_only_what_was_heard(study, browser):
+    browser.add_init_script("Storage.prototype.setItem = () => { throw new Error('full'); }")
+    page = begin(browser, study / "page")
+    chosen = [answer(page), answer(page)]
+    assert page.get_by_role("button", name="Choose A").is_disabled()
+    assert page.get_by_text("cannot keep your answers").is_visible()
+    assert saved(page)["chosen"] == chosen
+
+
+@pytest.mark.slow
+def test_a_clip_that_fails_is_named_until_it_is_tried_again(study, browser, tmp_path):
+    shutil.copy(study / "page/index.html", tmp_path)
+    page = begin(browser, tmp_path)
+    page.get_by_text("Could not load clip A and clip B").wait_for()
+    page.locator("audio").first.dispatch_event("playing")
+    assert "Could not load" in page.inner_text("#hint")
+    (tmp_path / "audio").symlink_to(study / "page/audio")
+    page.get_by_role("button", name="Try again").click()
+    assert [answer(page)] == saved(page)["chosen"]
+
+
+def test_listeners_who_differ_widen_the_interval(tmp_path):
+    header = {"format": 1, "test": "this"}
+    pairs = [{"test": "style", "right": f"r{n}", "wrong": f"w{n}"} for n in range(20)]
+    documents = {"key.json": header | {"questions": pairs}} | {
+        f"{n}.json": header | {"listener": str(n), "chosen": [pair[side] for pair in pairs]}
+        for n, side in enumerate(["right", "wrong", "right", "wrong", "right"])
+    }
+    write_files(tmp_path, {name: json.dumps(each).encode() for name, each in documents.items()})
+    # Each listener's answers are all alike, so the hundred say no more than five would.
+    low, high = listen.score(tmp_path, tmp_path)["style"]["interval"]
+    five = stats.binomtest(3, 5).proportion_ci(method="wilson")
+    assert (low, high) == pytest.approx(tuple(five), abs=0.04)
+
+
+def test_a_general_midi_soundfont_is_found_where_macos_keeps_them(tmp_path, monkeypatch):
+    banks = dict.fromkeys(["Drums.sf2", "GeneralUser GS.sf2"], b"RIFF1234sfbk")
+    folder = write_files(tmp_path / "Library/Audio/Sounds/Banks", banks)
+    in_home = [each for each in audio._SOUNDFONT_FOLDERS if each.startswith("~")]
+    monkeypatch.setattr(audio, "_SOUNDFONT_FOLDERS", in_home)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert audio.Synthesiser.find(None).soundfont == folder / "GeneralUser GS.sf2"
+
+
+def test_a_listener_takes_the_test_in_a_browser(study, browser, tmp_path):
     questions = key_of(study)["questions"]
     # This listener is right about everything but style.
     wanted = {each["wrong" if each["test"] == "style" else "right"] for each in questions}
     prompts, errors = [], []
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_page()
-        page.on("pageerror", errors.append)
-        page.goto((study / "page/index.html").as_uri())
-        page.get_by_role("button", name="Begin").click()
-        for number in range(len(questions)):
-            if number == 2:
-                page.reload()
-            assert page.inner_text("#position") == f"Question {number + 1} of 5"
-            prompts.append(page.inner_text("#prompt"))
-            players = page.locator("audio").all()
-            for player in players:
-                assert page.get_by_role("button", name="Choose A").is_disabled()
-                player.evaluate("audio => audio.play()")
-                assert player.evaluate("audio => audio.duration") >= 10
-            side = [each.get_attribute("src")[6:-4] in wanted for each in players].index(True)
-            page.get_by_role("button", name=f"Choose {'AB'[side]}").click()
-        with page.expect_download() as download:
-            page.get_by_role("button", name="Save answers").click()
-        for name in ("answers.json", "answers (1).json"):
-            download.value.save_as(tmp_path / name)
+    page = browser.new_page()
+    page.on("pageerror", errors.append)
+    page.goto((study / "page/index.html").as_uri())
+    page.get_by_role("button", name="Begin").click()
+    for number in range(len(questions)):
+        if number == 2:
+            page.reload()
+        assert page.inner_text("#position") == f"Question {number + 1} of 5"
+        prompts.append(page.inner_text("#prompt"))
+        players = page.locator("audio").all()
+        for player in players:
+            assert page.get_by_role("button", name="Choose A").is_disabled()
+            player.evaluate("audio => audio.play()")
+            assert player.evaluate("audio => audio.duration") >= 10
+        side = [each.get_attribute("src")[6:-4] in wanted for each in players].index(True)
+        page.get_by_role("button", name=f"Choose {'AB'[side]}").click()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save answers").click()
+    for name in ("answers.json", "answers (1).json"):
+        download.value.save_as(tmp_path / name)
 
     assert not errors
     assert f"Which one is played in the {ODD_GENRE} style?" in prompts
