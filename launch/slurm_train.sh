@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # One run, with each batch split over the devices of several nodes. Flags go to nmp_jax.train:
 #
-#   sbatch --nodes=2 --gpus-per-node=8 --time=4:00:00 launch/slurm_train.sh --config=C --workdir=W
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=32 --time=4:00:00 \
+#     launch/slurm_train.sh --config=C --workdir=W
 #
 # $PYTHON is the interpreter. A run that is killed, or runs out of time, is queued again.
 #SBATCH --job-name=nmp_jax-train
@@ -15,7 +16,8 @@ first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(sinfo --noheader --nodes="$first" --format=%o | head -n 1)
 
 # The quotes keep $SLURM_PROCID for each task's own shell.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c 'exec "$@" --host_index="$SLURM_PROCID"' - \
+srun ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+  bash -c 'exec "$@" --host_index="$SLURM_PROCID"' - \
   "${PYTHON:-python3}" -m nmp_jax.train "$@" \
   --coordinator="$address:$((20000 + SLURM_JOB_ID % 10000))" --hosts="$SLURM_JOB_NUM_NODES"
 status=$?
