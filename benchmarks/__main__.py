@@ -12,11 +12,15 @@ from absl import flags
 
 from data_pipeline.command import run_command
 from data_pipeline.errors import UserError
+from data_pipeline.outputs import check_new, check_picture
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_list("only", [], "The rows to run, by name; all if left out.", flag_values=FLAGS)
 flags.DEFINE_bool("json", False, "Print JSON, with each row's fastest peer.", flag_values=FLAGS)
-flags.DEFINE_string("plot", None, "An .svg or .png file to draw the run in.", flag_values=FLAGS)
+flags.DEFINE_string(
+    "plot", None, "A picture file to draw the run in.", flag_values=FLAGS
+)
+flags.DEFINE_bool("overwrite", False, "Replace the plot if it exists.", flag_values=FLAGS)
 flags.DEFINE_bool(
     "tuned_allocator", True, "Raise glibc's thresholds, for us and our peers.", flag_values=FLAGS
 )
@@ -26,8 +30,8 @@ flags.DEFINE_integer("workers", 1, "How many rows to compile at once.", 1, flag_
 def main(options: flags.FlagValues) -> None:
     from benchmarks import plot, registry, table  # here, so that --help need not wait for JAX
 
-    if options.plot and Path(options.plot).suffix not in plot.FORMATS:
-        raise UserError(f'--plot is "{options.plot}"; end it in {" or ".join(plot.FORMATS)}')
+    if options.plot:
+        check_new([check_picture(Path(options.plot))], [], options.overwrite)
     if importlib.util.find_spec("torch") is None:
         raise UserError("the benchmarks need PyTorch; run pip install -e '.[benchmarks]'")
     rows = {}

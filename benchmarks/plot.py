@@ -7,8 +7,6 @@ from matplotlib.figure import Figure
 
 from benchmarks.timing import Row
 
-FORMATS = (".svg", ".png")
-
 
 def draw(rows: Mapping[str, Row], path: Path) -> None:
     rows = {name: row for name, row in rows.items() if row.peers_ms}

@@ -25,7 +25,7 @@ from data_pipeline.command import run_command
 from data_pipeline.events import SYSEX, Events, parse_events
 from data_pipeline.files import atomic_write
 from data_pipeline.notes import Notes, read_whole, to_notes
-from data_pipeline.outputs import check_new, check_picture, save_picture
+from data_pipeline.outputs import check_midi, check_new, check_picture, save_picture
 from data_pipeline.timing import beats_and_seconds
 from nmp_jax.reporting.tables import heard_table, text_table
 from nmp_jax.streaming import losses
@@ -85,7 +85,7 @@ def conceal(
         raise UserError("detection_ms, seed and ticks_per_beat cannot be negative")
     trained = None if model == HOLD else load_model(model, task="gap_filling", also=[HOLD])
     inputs = [Path(each).expanduser() for each in (source, trace, model) if each]
-    check_new([target, *filter(None, [drawn])], inputs, overwrite)
+    check_new([check_midi(target), *filter(None, [drawn])], inputs, overwrite)
     events, notes = read_whole(source)
     lost = _gaps(_music_seconds(events, notes), gaps, loss, trace, packet_ms, seed)
 

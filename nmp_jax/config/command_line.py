@@ -8,6 +8,7 @@ from pathlib import Path
 
 from absl import flags
 
+from data_pipeline.errors import UserError
 from data_pipeline.files import user_path
 from data_pipeline.sources import CORPUS_NAMES
 from nmp_jax.config.loading import Overrides, load_config, parse_overrides, presets
@@ -37,7 +38,9 @@ def resolve(
     overrides: Overrides,
 ) -> Config:
     """The config to run, with a data path that holds from any folder."""
-    changes = parse_overrides(overrides) | ({} if data is None else {"data.source": str(data)})
+    changes = dict(parse_overrides(overrides))
+    if data is not None and str(changes.setdefault("data.source", str(data))) != str(data):
+        raise UserError("--data and --set data.source name different data; give only one")
     return with_absolute_source(load_config(config, changes))
 
 

@@ -13,6 +13,7 @@ import jaxlib
 import numpy as np
 from jax.extend.backend import get_default_device
 
+from data_pipeline.errors import is_out_of_memory
 from data_pipeline.files import atomic_write, cache_folder
 from nmp_jax.scan.backends import XLA, Backend, Setup, run
 from nmp_jax.scan.cpu.compiler import generator_version
@@ -47,7 +48,7 @@ def fault(subject: str, identity: object, disagreement: Callable[[], float]) -> 
     try:
         error = outside_transformations(on_device)
     except Exception as failure:  # the compilers below share no error type
-        if "RESOURCE_EXHAUSTED" in str(failure):
+        if is_out_of_memory(failure):
             raise
         cause = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:200]}"
         return f"the kernel for {subject} cannot be built {where} ({cause})"

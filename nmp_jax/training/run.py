@@ -67,6 +67,8 @@ def run(config: Config, corpus: Corpus, folder: WorkFolder, draw: Draw) -> dict[
             raise UserError(
                 f"{folder.path} has a model but no checkpoint to go on from; {ELSEWHERE}"
             )
+        if jax.process_count() == 1:
+            population.compile()
         if checkpoints.latest is None:
             population.load(population.blank())
             population.start(0, config)

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ import numpy as np
 from jaxtyping import Array
 from llvmlite import ir
 
+from nmp_jax.runtime import usable_cores
 from nmp_jax.scan.cpu.code import Code
 from nmp_jax.scan.cpu.compiler import registered
 from nmp_jax.scan.cpu.handler import handler_module
@@ -131,7 +131,7 @@ class Launch:
 
 def free_threads() -> int:
     """Returns the cores for each device of the program that is being traced."""
-    return max(1, len(os.sched_getaffinity(0)) // max(1, jax.sharding.get_abstract_mesh().size))
+    return max(1, usable_cores() // max(1, jax.sharding.get_abstract_mesh().size))
 
 
 def _batched(stacked: Any, size: int, batched: Sequence[bool], *arrays: Array) -> Any:

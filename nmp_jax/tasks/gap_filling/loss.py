@@ -1,5 +1,7 @@
 """Binary cross-entropy in nats, with one exponential a cell for both its value and its gradient."""
 
+import functools
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -13,7 +15,14 @@ def loss_and_slope(
     wrongness = jnp.where(targets, -logits, logits)
     odds = jnp.exp(-jnp.abs(logits))
     error = jnp.where(wrongness > 0, 1, odds) / (1 + odds)
-    return jnp.maximum(wrongness, 0) + jnp.log1p(odds), jnp.where(targets, -error, error)
+    return jnp.maximum(wrongness, 0) + _log1p(odds), jnp.where(targets, -error, error)
+
+
+def _log1p(odds: Float[Array, "*N"]) -> Float[Array, "*N"]:
+    """Up to 1, the series of 2·atanh is exact in float32, and far shorter than any logarithm."""
+    z = odds / (2 + odds)
+    square = z * z
+    return z * functools.reduce(lambda total, n: total * square + 2 / n, range(11, 0, -2), 2 / 13)
 
 
 def cross_entropy(

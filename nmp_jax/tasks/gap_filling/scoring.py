@@ -171,7 +171,10 @@ def _notes_by_rule(
     }
 
 
-@functools.partial(jax.jit, static_argnums=0)
+# At its usual level, LLVM takes longer to optimise this than a corpus takes to run.
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 1}
+)
 def _fill(
     baselines: tuple[tuple[str, Baseline], ...],
     block: Block,

@@ -1,7 +1,10 @@
 """Gap filling as the trainer sees it."""
 
 import dataclasses
+import itertools
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -113,10 +116,21 @@ class GapFilling(Task):
         return self._model_scores(predictions, validation, calibration, tested=False)
 
     def test_scores(self, params: Tree, calibration: Scores, pieces: Sequence[Piece]) -> Scores:
-        data = self.reader.in_lanes(pieces)
-        predictions = self.reader.predictions(params, data)
-        model = self._model_scores(predictions, data, calibration, tested=True)
-        return {"model": model} | self.baseline_scores(pieces)
+        """A second thread scores the baselines, since neither part keeps two cores busy."""
+        data, over = self.reader.in_lanes(pieces), threading.Event()
+        repeated = itertools.takewhile(
+            lambda _: not over.is_set(), self.repeater.predictions({}, data)
+        )
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                baselines = thread.submit(self._baseline_scores, repeated, data)
+                if self.own_metrics:  # which need not be safe to call from two threads
+                    baselines.result()
+                predictions = self.reader.predictions(params, data)
+                model = self._model_scores(predictions, data, calibration, tested=True)
+                return {"model": model} | baselines.result()
+            finally:
+                over.set()  # so that Ctrl-C need not wait for it
 
     def baseline_scores(self, pieces: Sequence[Piece]) -> Scores:
         data = self.reader.in_lanes(pieces)
