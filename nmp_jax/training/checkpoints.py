@@ -16,7 +16,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import serialization
-from orbax import checkpoint as ocp
 
 from data_pipeline import UserError
 from data_pipeline.errors import causes, is_out_of_memory, system_error
@@ -125,11 +124,13 @@ def open_checkpoints(folder: Path) -> Iterator[Checkpoints]:
     yield Checkpoints(folder)
 
 
-def _orbax() -> ocp.Checkpointer:
+def _orbax() -> Any:
     """The first host has the whole state, so the others take no part.
 
     Orbax's `v1` interface cannot leave them out: it waits for them, or refuses to start.
     """
+    from orbax import checkpoint as ocp  # it takes a second, and a short sweep saves nothing
+
     alone = ocp.options.MultiprocessingOptions(active_processes={0})
     handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -13,6 +13,7 @@ from nmp_jax.scan.cpu.products import Rows, column_tiles, interleaved, multiply_
 from nmp_jax.scan.cpu.values import FLOAT32, INT32, INT64, Int, Pointer
 
 ENTRY_WORDS = 2
+_KEYS_AT_ONCE = 64  # the end of each loop over bits is a branch that cannot be predicted
 
 
 class Entries(NamedTuple):
@@ -27,9 +28,9 @@ def list_nonzeros(
 ) -> None:
     """Appends one sequence's inputs after entry `bounds[0]`, and notes where each step ends."""
     builder, count = code.builder, code.variable(bounds[0])
-    values = code.stack(code.isa.lanes).to(FLOAT32)
+    values = code.stack(_KEYS_AT_ONCE // 2).to(FLOAT32)
     with code.loop(steps) as step:
-        with code.vectors(keys) as (key, lanes):
+        for key, lanes in code.wide_vectors(keys, _KEYS_AT_ONCE // code.isa.lanes):
             vector = inputs.at(step, key).load(lanes)
             if code.isa.bfloat16_dot:  # the low half of a word, with zero in the high half
                 low = builder.zext(code.rounded(vector), code.vector_of(INT32))
