@@ -17,9 +17,7 @@ from data_pipeline.outputs import check_new, check_picture
 FLAGS = flags.FlagValues()
 flags.DEFINE_list("only", [], "The rows to run, by name; all if left out.", flag_values=FLAGS)
 flags.DEFINE_bool("json", False, "Print JSON, with each row's fastest peer.", flag_values=FLAGS)
-flags.DEFINE_string(
-    "plot", None, "A picture file to draw the run in.", flag_values=FLAGS
-)
+flags.DEFINE_string("plot", None, "A picture file to draw the run in.", flag_values=FLAGS)
 flags.DEFINE_bool("overwrite", False, "Replace the plot if it exists.", flag_values=FLAGS)
 flags.DEFINE_bool(
     "tuned_allocator", True, "Raise glibc's thresholds, for us and our peers.", flag_values=FLAGS

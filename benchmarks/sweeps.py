@@ -37,7 +37,9 @@ def end_to_end() -> Row:
     corpus = load_data(config)
     with tempfile.TemporaryDirectory() as scratch:
         search = {"sweep.trials": trials, "sweep.prune": False, "sweep.space": RATES}
-        ours, _ = _run("sweep", flatten(config) | search, Path(scratch))
+        ours, _ = _run("sweep", flatten(config) | search, Path(scratch, "first"))
+        cache = {"NMP_JAX_CACHE": str(Path(scratch, "first", "cache"))}
+        again, _ = _run("sweep", flatten(config) | search, Path(scratch, "again"), cache)
         runs = [torch_trainer.Runs(corpus.part(split)) for split in ("train", "valid")]
 
         def peer(at_once: int, dtype: str) -> float:
@@ -52,7 +54,8 @@ def end_to_end() -> Row:
         peers = {f"{name}, scaled": peer(1, dtype) for name, dtype in torch_peers().items()}
         if on_gpu:
             peers[f"cuDNN float16, {STREAMS} streams, scaled"] = peer(STREAMS, "float16")
-    return _row(f"{trials} thesis LSTMs × {steps:,} steps on {Path(source).name}", ours, peers)
+    work = f"{trials} thesis LSTMs × {steps:,} steps on {Path(source).name}"
+    return _row(f"{work} ({again / 1e3:.1f} s with a warm cache)", ours, peers)
 
 
 @alone()
@@ -104,7 +107,7 @@ def bookkeeping() -> Row:
 def _run(
     command: str, settings: Mapping[str, Any], folder: Path, variables: Mapping[str, str] = {}
 ) -> tuple[float, str]:
-    """Milliseconds and the log of a command, with nothing compiled beforehand."""
+    """Milliseconds and the log of a command, by default with nothing compiled beforehand."""
     folder.mkdir(exist_ok=True)
     (folder / "config.yaml").write_bytes(to_yaml(dict(settings)))
     flags = [f"--config={folder / 'config.yaml'}", f"--workdir={folder / 'run'}"]

@@ -5,6 +5,7 @@ every flush, which a sweep with thousands of runs cannot afford; so each call he
 """
 
 import io
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,13 +13,21 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
-from tensorboardX import summary
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import masked_crc32c
 
 from nmp_jax.config.schema import Config
 from nmp_jax.tasks import Hyper
 from nmp_jax.training.step import Progress
+
+# tensorboardX would import PyTorch, where that is installed, for a type annotation. That takes
+# over a second. None in `sys.modules` makes the import fail, which it allows for.
+_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+try:
+    from tensorboardX import summary
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.record_writer import masked_crc32c
+finally:
+    if _hidden:
+        del sys.modules["torch"]
 
 
 class Board:

@@ -85,7 +85,7 @@ class Code:
         return self.builder.if_then(condition.differs(0).ir)
 
     @contextlib.contextmanager
-    def repeat_while(self, condition: Callable[[], Int]) -> Iterator[None]:
+    def repeat_while(self, condition: Callable[..., Int]) -> Iterator[None]:
         test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)

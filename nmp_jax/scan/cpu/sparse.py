@@ -39,7 +39,7 @@ def list_nonzeros(
                 values.store(vector)
             bits = builder.bitcast(vector.differs(0.0).ir, ir.IntType(code.isa.lanes))
             left = code.variable(Int(code, builder.zext(bits, INT64)))
-            with code.repeat_while(lambda: left.get().differs(0)):
+            with code.repeat_while(lambda left=left: left.get().differs(0)):
                 lane = Int(code, builder.cttz(left.get().ir, ir.IntType(1)(1)))
                 entry = entries + count.get() * ENTRY_WORDS
                 entry[0], entry[1] = step * keys + key + lane, values.to(INT32)[lane]
