@@ -64,7 +64,7 @@ def reopened(tmp_path, begun_with, files):
     folder = WorkFolder(tmp_path / "run")
     if not folder.record.exists():
         record = {"format": 1, "data": fingerprint(*begun_with), "code": {}, "store": None}
-        folder.path.mkdir()
+        folder.path.mkdir(exist_ok=True)
         folder.record.write_text(json.dumps(record | {"id": "a", "versions": [], "config": {}}))
     corpus = load_corpus(write_files(tmp_path / "music", files), RollSettings())
     reconcile_reading(folder, [corpus])
@@ -77,6 +77,20 @@ def test_an_old_folder_opens_and_says_each_time_what_reads_differently(tmp_path,
         caplog.clear()
         assert reopened(tmp_path, FILES.values(), FILES | {"new.smf": 8}) == "a"
         assert "reads differently" in caplog.text and "(band.mid, new.smf)" in caplog.text
+
+
+def test_an_old_runs_results_are_copied_once_and_replace_nothing(tmp_path, caplog):
+    folder = WorkFolder(tmp_path / "run")
+    write_files(folder.path / "first_reading", {"metrics.json": b"the user's"})
+    for results in b"before", b"after":
+        folder.model.write_bytes(results)
+        folder.metrics.write_bytes(results)
+        caplog.clear()
+        reopened(tmp_path, FILES.values(), FILES)
+        assert f"kept in {folder.path / 'first_reading_2'}" in caplog.text
+    copies = WorkFolder(folder.path / "first_reading_2")
+    assert copies.model.read_bytes() == copies.metrics.read_bytes() == b"before"
+    assert (folder.path / "first_reading" / "metrics.json").read_bytes() == b"the user's"
 
 
 def test_an_old_folder_whose_data_reads_the_same_says_nothing(tmp_path, caplog):
