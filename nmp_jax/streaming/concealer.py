@@ -31,9 +31,10 @@ class _Gap(NamedTuple):
     since: float
     detected: bool  # by the timeout, and not declared by the caller
 
-    def is_ended_by(self, sent: float, now: float) -> bool:
+    def is_ended_by(self, sent: float, now: float, latency: float) -> bool:
         """A straggler does not end a gap that the caller has declared."""
-        current = self.detected or sent >= min(now - TOLERANCE, self.since + HOLD_SECONDS)
+        on_time = now - latency - TOLERANCE
+        current = self.detected or sent >= min(on_time, self.since + HOLD_SECONDS)
         return sent >= now or (current and sent > self.since)
 
 
@@ -179,8 +180,8 @@ class Concealer:
         self._now = max(self._now, self._place(now, LONGEST_TICK_LAG))
         self._end_gap(declared=True)
         self._link.resume(self._now)
-        # The messages that follow may trail the receiver's clock a little.
-        played = self._port.confirm(state, self._now - TOLERANCE, self._now) if state else []
+        sent = self._link.newest  # the messages that follow may trail even this a little
+        played = self._port.confirm(state, sent - TOLERANCE, sent) if state else []
         return played + self._play_until(self._now)
 
     def close(self) -> list[Message]:
@@ -205,7 +206,8 @@ class Concealer:
         """Takes note of a packet, and returns whether it has ended a gap."""
         if time > self._link.newest:
             self._doubt(self._link.new_losses(time))  # for a caller that ticks only in gaps
-        if resumed := bool(self._gap and self._gap.is_ended_by(time, self._now)):
+        gap = self._gap
+        if resumed := bool(gap and gap.is_ended_by(time, self._now, self._link.latency)):
             self._now = max(self._now, time)
             self._end_gap(declared=False)
         self._link.arrive(time, max(self._now, time), heartbeat)

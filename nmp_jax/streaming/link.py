@@ -15,6 +15,7 @@ _MARGIN = 3  # times the jitter seen, since the worst delay is always yet to com
 _HALF_LIFE = 20.0  # seconds
 _BUNCHED = 0.001  # seconds within which packets arrive as one
 _REMEMBERED_SECONDS, _REMEMBERED_MESSAGES, _REMEMBERED_LOSSES = 5.0, 20_000, 64
+_REMEMBERED_DELAYS = 64
 
 
 class Arrival(NamedTuple):
@@ -77,12 +78,18 @@ class Link:
         self.newest = self._mark = self._beat = self._message_arrived = -math.inf
         self._arrived = math.inf  # no timeout before the first packet
         self._beat_delay = math.inf
+        self._delays: deque[float] = deque(maxlen=_REMEMBERED_DELAYS)
         self._has_heartbeats = self._always_beats = False
         self._of_arrivals, self._of_times = Jitter(timeout), Jitter(timeout)
 
     @property
     def timeout(self) -> float:
         return self._least_timeout + self._of_arrivals.allowance
+
+    @property
+    def latency(self) -> float:
+        """How far even the promptest of the latest packets have trailed the receiver's clock."""
+        return min(self._delays, default=0.0)
 
     @property
     def next_due(self) -> float:
@@ -98,6 +105,8 @@ class Link:
         return self.newest - time <= TOLERANCE + self._of_arrivals.allowance
 
     def arrive(self, time: float, now: float, heartbeat: bool) -> None:
+        if time > self.newest:
+            self._delays.append(now - time)
         self._arrived, self.newest = max(now, time), max(self.newest, time)
         if not heartbeat:
             self._message_arrived = self._arrived
@@ -119,8 +128,9 @@ class Link:
         self._mark = max(self._mark, time)
 
     def resume(self, now: float) -> None:
-        """Goes on as if a packet of this time had just arrived."""
-        self._arrived = self.newest = self._mark = now
+        """Goes on as if a packet had just arrived on time."""
+        self._arrived = self._mark = now
+        self.newest = now - self.latency
 
     def forget_holes(self) -> None:
         self._holes.clear()

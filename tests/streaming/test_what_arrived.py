@@ -240,3 +240,18 @@ def test_a_beat_grid_stays_in_place_when_the_clock_is_put_right(thesis_lstm):
     concealer.tick(3600.13)
     played = drive(concealer, [*ostinato(4), (4.0, pedal(127))], 8, [(4.3, 9)])
     assert (6.75, pedal(0)) in played  # the horizon: ten quavers from the one at 4.25 s
+
+
+@pytest.mark.parametrize("declared_over", [False, True])
+@pytest.mark.parametrize("latency", [0.0, 0.1, 0.3])
+def test_a_steady_latency_makes_no_message_late_after_a_gap(latency, declared_over):
+    concealer = holding()
+    concealer.tick(0.9 + latency)
+    fed(concealer, [(0.9, on(60)), (0.9, pedal(127))])
+    concealer.lose(1.0)
+    concealer.tick(1.2 + latency)
+    if declared_over:
+        assert concealer.resume(1.2 + latency, {0: [60, 62]}, {0: {64: 127}}) == [on(62)]
+    following = [pedal(0), off(62), on(64), off(60), on(62), off(62), off(64)]
+    assert fed(concealer, [(1.2 + 0.01 * n, each) for n, each in enumerate(following)]) == following
+    assert not concealer.in_gap and concealer.close() == []
