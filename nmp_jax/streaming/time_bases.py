@@ -9,6 +9,7 @@ import numpy as np
 from data_pipeline import ClockSettings, RollSettings, UserError
 
 TempoMap = Sequence[tuple[float, float]]  # from these seconds on, so many beats a minute
+_LONGEST_RETURN = 1.0  # seconds from where it had been, within which a clock has come back
 
 
 class TimeBase(Protocol):
@@ -77,7 +78,7 @@ class StreamTime:
     """Turns the caller's times into seconds from the stream's start, whatever its clock does.
 
     If that clock jumps back, because it was restarted or an earlier time was a mistake, the stream
-    goes on from where it was.
+    goes on from where it was. If it returns to where it had been, the jump was the mistake.
 
     Attributes:
         origin: The caller's time at the stream's start, as of the latest jump.
@@ -85,15 +86,19 @@ class StreamTime:
 
     def __init__(self, origin: float | None) -> None:
         self.origin, self._latest = origin, -math.inf
+        self._former_origin = math.inf  # before the latest jump
 
     def place(self, time: float, longest_lag: float) -> tuple[float, bool]:
-        """Returns the stream's time, and whether it lagged so far that the clock has jumped."""
+        """Returns the stream's time, and whether the clock has jumped."""
         if not math.isfinite(time):
             raise UserError(f"the time is {time}; give seconds")
         if self.origin is None:
             self.origin = time
         placed = round(float(time - self.origin), 6)
-        if jumped := self._latest - placed > longest_lag:
-            self.origin, placed = time - self._latest, self._latest
+        formerly = round(float(time - self._former_origin), 6)
+        returned = abs(formerly - self._latest) <= _LONGEST_RETURN < abs(placed - self._latest)
+        if jumped := returned or self._latest - placed > longest_lag:
+            placed = formerly if returned else self._latest
+            self._former_origin, self.origin = self.origin, time - placed
         self._latest = max(self._latest, placed)
         return placed, jumped

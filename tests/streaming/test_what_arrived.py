@@ -255,3 +255,12 @@ def test_a_steady_latency_makes_no_message_late_after_a_gap(latency, declared_ov
     following = [pedal(0), off(62), on(64), off(60), on(62), off(62), off(64)]
     assert fed(concealer, [(1.2 + 0.01 * n, each) for n, each in enumerate(following)]) == following
     assert not concealer.in_gap and concealer.close() == []
+
+
+@pytest.mark.parametrize("mistake", ["heartbeat", "tick"])
+def test_one_time_from_long_ago_releases_nothing(mistake):
+    concealer, played = holding(on(60), pedal(127), time=100.0, timeout=0.03), []
+    for index in range(5001, 5050):
+        played += getattr(concealer, mistake)(0.0) if index == 5010 else []
+        played += concealer.heartbeat(0.02 * index) + concealer.tick(0.02 * index)
+    assert played == [] and concealer.next_due == float("inf")
