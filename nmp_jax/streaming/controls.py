@@ -1,4 +1,4 @@
-"""The controllers, pitch wheel and program of one channel at the receiver.
+"""The controllers, pitch wheel, program and aftertouch of one channel at the receiver.
 
 The pedals and the wheel can be left hanging, so after a loss they are in doubt, as keys are.
 """
@@ -24,6 +24,7 @@ from nmp_jax.streaming.sender_state import PROGRAM, WHEEL
 SPRUNG = (*PEDALS, WHEEL)  # they rest at 0
 AFTER_RESET = RESET_VALUES | {WHEEL: 0}
 _PARAMETERS = PARAMETER_NUMBERS + PARAMETER_DATA  # what these mean depends on those before them
+_PRESSURE = PROGRAM + 1  # a channel's aftertouch, which each key's follows in number
 # The order of mending: a bank before its program, and a parameter's number before its data.
 _TURNS = {BANK: -2, BANK_FINE: -2, PROGRAM: -1} | dict.fromkeys(PARAMETER_DATA, 1)
 
@@ -34,6 +35,8 @@ def control_of(message: Message) -> tuple[int, int] | None:
         return message.control, message.value
     if message.type == "pitchwheel":
         return WHEEL, message.pitch
+    if message.type in ("aftertouch", "polytouch"):
+        return _PRESSURE + (1 + message.note if message.type == "polytouch" else 0), message.value
     return (PROGRAM, message.program) if message.type == "program_change" else None
 
 

@@ -31,6 +31,7 @@ class Port:
         self._numbers = [layout.instrument(channel) for channel in range(CHANNELS)]
         self._cleared = [-math.inf] * CHANNELS  # the time of each one's latest all-notes-off
         self._reset = -math.inf  # and of the latest reset of everything
+        self._rearranged = -math.inf  # and of the latest change to the layout
 
     @property
     def next_due(self) -> float:
@@ -153,6 +154,7 @@ class Port:
                 is_late = True  # a note that we struck sounds on another channel of its zone
         if scope == Scope.EVERYTHING:
             self._reset = max(self._reset, time)
+            is_late |= time < self._rearranged
         if scope != Scope.NOTES:
             among = AFTER_RESET if scope == Scope.CONTROLLERS else None
             # A reset of everything does not bring all 16 channels into use.
@@ -167,6 +169,7 @@ class Port:
     def _follow_layout(self, content: bytes, time: float) -> None:
         if not self._layout.read(content):
             return
+        self._rearranged = max(self._rearranged, time)
         before, self._numbers = self._numbers, [*map(self._layout.instrument, range(CHANNELS))]
         for channel, number in enumerate(before):
             if number != self._numbers[channel] and number in self.instruments:

@@ -264,3 +264,16 @@ def test_one_time_from_long_ago_releases_nothing(mistake):
         played += getattr(concealer, mistake)(0.0) if index == 5010 else []
         played += concealer.heartbeat(0.02 * index) + concealer.tick(0.02 * index)
     assert played == [] and concealer.next_due == float("inf")
+
+
+@pytest.mark.parametrize(
+    ("newer", "late"),
+    [
+        (Message("aftertouch", value=0), Message("aftertouch", value=90)),
+        (Message("polytouch", note=60, value=0), Message("polytouch", note=60, value=90)),
+        (RHYTHM_PART_11, GM_ON),
+    ],
+)
+def test_a_late_message_undoes_no_newer_pressure_or_drum_channel(newer, late):
+    other_key = Message("polytouch", note=0, value=90)
+    assert fed(holding(), [(1.1, newer), (1.0, late), (1.0, other_key)]) == [newer, other_key]
