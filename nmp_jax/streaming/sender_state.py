@@ -1,6 +1,6 @@
 """What the sender says that it has down and has set, checked before any of it is used."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from data_pipeline.channels import CHANNELS, DECREMENT, FIRST_MODE, INCREMENT, P
 WHEEL, PROGRAM = 128, 129  # numbered after the controllers, with which they make up the *controls*
 
 # By channel: the pitches, or each one's velocity, or the velocity of each of its voices.
-Keys = Mapping[int, Collection[int] | Mapping[int, int | Sequence[int]]]
+Keys = Mapping[int, Iterable[int] | Mapping[int, int | Sequence[int]]]
 Pedals = Mapping[int, Mapping[int, int]]  # by channel: the values of controllers
 ByChannel = Mapping[int, int]
 
@@ -60,7 +60,7 @@ class SenderState(NamedTuple):
 
 
 def _keys_down(given: Any) -> dict[int, KeyDown]:
-    if not isinstance(given, Collection):
+    if not isinstance(given, Iterable):
         raise UserError(
             f"keys has {given!r} for a channel; give its pitches, as in {{0: [60, 64]}}"
         )

@@ -277,3 +277,7 @@ def test_one_time_from_long_ago_releases_nothing(mistake):
 def test_a_late_message_undoes_no_newer_pressure_or_drum_channel(newer, late):
     other_key = Message("polytouch", note=0, value=90)
     assert fed(holding(), [(1.1, newer), (1.0, late), (1.0, other_key)]) == [newer, other_key]
+
+
+def test_the_pitches_may_be_any_iterable():
+    assert holding(on(60), on(62)).heartbeat(1.0, {0: filter(None, [62])}) == [off(60)]
