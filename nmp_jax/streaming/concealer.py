@@ -12,7 +12,8 @@ from mido import Message
 from data_pipeline import UserError
 from data_pipeline.channels import ChannelLayout
 from nmp_jax.streaming.doubt import TOLERANCE, Loss
-from nmp_jax.streaming.filler import HOLD_SECONDS, Filler
+from nmp_jax.streaming.filler import Filler
+from nmp_jax.streaming.instrument import HOLD_SECONDS
 from nmp_jax.streaming.link import Arrival, Duplicates, Link
 from nmp_jax.streaming.port import Port
 from nmp_jax.streaming.sender_state import ByChannel, Keys, Pedals, SenderState

@@ -10,11 +10,10 @@ from jaxtyping import Float
 from data_pipeline import ClockSettings, UserError
 from nmp_jax import runtime
 from nmp_jax.streaming.history import History
-from nmp_jax.streaming.instrument import Forecast, Instrument
+from nmp_jax.streaming.instrument import HOLD_SECONDS, Forecast, Instrument
 from nmp_jax.streaming.time_bases import BeatGrid, Clock, TempoMap, TimeBase
 from nmp_jax.training.model_file import TrainedModel
 
-HOLD_SECONDS = 2.0  # the horizon where no model predicts
 RESTING = 8.0  # seconds without a note, after which nothing is invented for an instrument
 DORMANT = 30.0  # seconds without one, after which the model stops listening to its silence
 

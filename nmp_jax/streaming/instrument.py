@@ -18,6 +18,7 @@ from nmp_jax.streaming.link import Arrival
 from nmp_jax.streaming.sender_state import KeyDown
 
 GRACE = 0.025  # seconds at a gap's start in which keys are only held, since no guess beats that
+HOLD_SECONDS = 2.0  # the horizon where no model predicts
 SURELY_HELD = 0.8  # a key that is this likely to be down, by its age alone, is left alone
 NEIGHBOURS = 12
 USUAL_VELOCITY = 64
@@ -112,7 +113,8 @@ class Instrument:
                     share = SURELY_HELD * lengths.share_longer(since - voice.start)
                     voice.spared = voice.start + lengths.age_outlasted_by(share)
                 end = max(forecast.ends.get(pitch, math.inf), earliest, voice.spared)
-                voice.planned = min(voice.planned, end, forecast.horizon)
+                horizon = max(forecast.horizon, min(voice.spared, since + HOLD_SECONDS))
+                voice.planned = min(voice.planned, end, horizon)
 
     def resume(self, now: float) -> None:
         """Drops the plan, other than the ends of the notes that it has struck."""

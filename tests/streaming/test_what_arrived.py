@@ -281,3 +281,12 @@ def test_a_late_message_undoes_no_newer_pressure_or_drum_channel(newer, late):
 
 def test_the_pitches_may_be_any_iterable():
     assert holding(on(60), on(62)).heartbeat(1.0, {0: filter(None, [62])}) == [off(60)]
+
+
+@pytest.mark.parametrize(("gap_end", "released"), [(4.5, 8.0), (6.0, 5.0)])
+def test_a_model_holds_an_organs_key_for_as_long_as_hold_does(live, gap_end, released):
+    chords = [(time, f(pitch)) for pitch in range(48, 60) for time, f in [(-9.0, on), (-1.0, off)]]
+    concealer = Concealer(live)
+    fed(concealer, in_order(chords))
+    played = drive(concealer, [(0.0, on(60)), (8.0, off(60))], 8.1, [(3.0, gap_end)])
+    assert next(time for time, each in played if each == off(60)) == pytest.approx(released)
