@@ -240,3 +240,53 @@ def test_a_beat_grid_stays_in_place_when_the_clock_is_put_right(thesis_lstm):
     concealer.tick(3600.13)
     played = drive(concealer, [*ostinato(4), (4.0, pedal(127))], 8, [(4.3, 9)])
     assert (6.75, pedal(0)) in played  # the horizon: ten quavers from the one at 4.25 s
+
+
+@pytest.mark.parametrize("declared_over", [False, True])
+@pytest.mark.parametrize("latency", [0.0, 0.1, 0.3])
+def test_a_steady_latency_makes_no_message_late_after_a_gap(latency, declared_over):
+    concealer = holding()
+    concealer.tick(0.9 + latency)
+    fed(concealer, [(0.9, on(60)), (0.9, pedal(127))])
+    concealer.lose(1.0)
+    concealer.tick(1.2 + latency)
+    if declared_over:
+        assert concealer.resume(1.2 + latency, {0: [60, 62]}, {0: {64: 127}}) == [on(62)]
+    following = [pedal(0), off(62), on(64), off(60), on(62), off(62), off(64)]
+    assert fed(concealer, [(1.2 + 0.01 * n, each) for n, each in enumerate(following)]) == following
+    assert not concealer.in_gap and concealer.close() == []
+
+
+@pytest.mark.parametrize("mistake", ["heartbeat", "tick"])
+def test_one_time_from_long_ago_releases_nothing(mistake):
+    concealer, played = holding(on(60), pedal(127), time=100.0, timeout=0.03), []
+    for index in range(5001, 5050):
+        played += getattr(concealer, mistake)(0.0) if index == 5010 else []
+        played += concealer.heartbeat(0.02 * index) + concealer.tick(0.02 * index)
+    assert played == [] and concealer.next_due == float("inf")
+
+
+@pytest.mark.parametrize(
+    ("newer", "late"),
+    [
+        (Message("aftertouch", value=0), Message("aftertouch", value=90)),
+        (Message("polytouch", note=60, value=0), Message("polytouch", note=60, value=90)),
+        (RHYTHM_PART_11, GM_ON),
+    ],
+)
+def test_a_late_message_undoes_no_newer_pressure_or_drum_channel(newer, late):
+    other_key = Message("polytouch", note=0, value=90)
+    assert fed(holding(), [(1.1, newer), (1.0, late), (1.0, other_key)]) == [newer, other_key]
+
+
+def test_the_pitches_may_be_any_iterable():
+    assert holding(on(60), on(62)).heartbeat(1.0, {0: filter(None, [62])}) == [off(60)]
+
+
+@pytest.mark.parametrize(("gap_end", "released"), [(4.5, 8.0), (6.0, 5.0)])
+def test_a_model_holds_an_organs_key_for_as_long_as_hold_does(live, gap_end, released):
+    chords = [(time, f(pitch)) for pitch in range(48, 60) for time, f in [(-9.0, on), (-1.0, off)]]
+    concealer = Concealer(live)
+    fed(concealer, in_order(chords))
+    played = drive(concealer, [(0.0, on(60)), (8.0, off(60))], 8.1, [(3.0, gap_end)])
+    assert next(time for time, each in played if each == off(60)) == pytest.approx(released)
