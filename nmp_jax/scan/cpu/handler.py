@@ -4,16 +4,14 @@ The caller takes jobs too, so it never waits for a thread that has not started. 
 not depend on which thread takes it, so neither do the results.
 """
 
-import contextlib
-import mmap
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
+from nmp_jax.scan.cpu import system
 from nmp_jax.scan.cpu.code import Code, subroutine
 from nmp_jax.scan.cpu.instruction_sets import InstructionSet
-from nmp_jax.scan.cpu.values import BYTE, INT32, INT64, POINTER, VOID, Int, Pointer, round_up
+from nmp_jax.scan.cpu.values import BYTE, INT32, INT64, POINTER, VOID, Int, Pointer
 
 NAME = "handler"
 
@@ -42,9 +40,7 @@ METADATA_EXTENSION = 1
 API_VERSION = 0, 1
 
 # The 64-bit fields of the block that the threads share. The buffers' addresses follow them.
-_JOBS, _NEXT_JOB, _JOBS_DONE, _NEXT_WORKER, _HOLDERS, _BUFFERS = range(6)
-_HUGE_PAGE = 2**21
-
+_JOBS, _NEXT_JOB, _JOBS_DONE, _NEXT_WORKER, _HOLDERS, _CALLERS_CORE, _BUFFERS = range(7)
 RunJob = Callable[[Code, Int, Int, Sequence[Pointer]], None]
 
 
@@ -63,13 +59,17 @@ def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results:
     @subroutine
     def work(code: Code, shared: Pointer) -> None:
         worker, index = _add(shared + _NEXT_WORKER, 1), code.variable(_add(shared + _NEXT_JOB, 1))
-        with _flushing_subnormals(code), code.repeat_while(lambda: index.get() < shared[_JOBS]):
+        with (
+            system.flushing_subnormals(code),
+            code.repeat_while(lambda: index.get() < shared[_JOBS]),
+        ):
             job(code, index.get(), worker, (shared + _BUFFERS).to(POINTER))
             _add(shared + _JOBS_DONE, 1)
             index.set(_add(shared + _NEXT_JOB, 1))
 
     task = Code(isa, ir.Function(module, ir.FunctionType(VOID, [POINTER]), "task"))
     shared = Pointer(task, task.function.args[0], INT64)
+    system.leave_core(shared[_CALLERS_CORE])
     work(task, shared)
     _release(shared)
     task.builder.ret_void()
@@ -84,11 +84,12 @@ def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results:
     ]
     jobs, workers = (buffers[0].to(INT64)[i] for i in range(2))
     for i, buffer in enumerate(buffers[operands:]):
-        _ask_for_huge_pages(buffer, buffers[0].to(INT64)[2 + i])
+        system.ask_for_huge_pages(buffer, buffers[0].to(INT64)[2 + i])
     # It is on the heap, since a thread may start only after this call has returned.
     size = INT64(_BUFFERS + len(buffers))
     shared = Pointer(code, code.call("calloc", POINTER, size, INT64(8)), INT64)
     shared[_JOBS], shared[_HOLDERS] = jobs, workers
+    shared[_CALLERS_CORE] = system.current_core(code)
     for i, buffer in enumerate(buffers):
         shared.to(POINTER)[_BUFFERS + i] = buffer
     with code.loop(workers - 1):
@@ -99,6 +100,8 @@ def handler_module(isa: InstructionSet, run_job: RunJob, operands: int, results:
         with code.when(error.address):  # there is no pool, so the caller takes every job
             _call_xla(frame, "Error_Destroy", error=error)
             _release(shared)
+    with code.when(workers > 1):  # so that a thread that woke on this core can leave it
+        code.call("sched_yield", INT32)
     work(code, shared)
     with code.repeat_while(lambda: _add(shared + _JOBS_DONE, 0) < jobs):
         code.call("sched_yield", INT32)
@@ -120,18 +123,6 @@ def _answer_metadata(frame: Pointer) -> None:
             code.builder.ret(POINTER(None))
 
 
-def _ask_for_huge_pages(buffer: Pointer, size: Int) -> None:
-    """A large buffer is often fresh from the system, and faulting it in by small pages is slow."""
-    if sys.platform != "linux":
-        return
-    code, address = buffer.code, buffer.address
-    skipped = round_up(address, _HUGE_PAGE) - address
-    with code.when(size >= skipped + _HUGE_PAGE):
-        length = (size - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        start = buffer.to(BYTE) + skipped
-        code.call("madvise", INT32, start.ir, length.ir, INT32(mmap.MADV_HUGEPAGE))
-
-
 def _call_xla(frame: Pointer, name: str, **fields: Pointer) -> Pointer:
     code, size = frame.code, SIZES[f"{name}_Args"]
     arguments = code.stack(size // 8)
@@ -141,23 +132,6 @@ def _call_xla(frame: Pointer, name: str, **fields: Pointer) -> Pointer:
     address = _field(_field(frame, "CallFrame.api")[0], f"Api.XLA_FFI_{name}").to(INT64)[0]
     function = code.builder.inttoptr(address.ir, ir.FunctionType(POINTER, [POINTER]).as_pointer())
     return Pointer(code, code.builder.call(function, [arguments.ir]))
-
-
-@contextlib.contextmanager
-def _flushing_subnormals(code: Code) -> Iterator[None]:
-    """Subnormal numbers are slow, and every thread must treat them alike."""
-    if code.isa.architecture == "aarch64":
-        before = Int(code, code.call("llvm.aarch64.get.fpcr", INT64))
-        code.call("llvm.aarch64.set.fpcr", VOID, (before | 1 << 24).ir)
-        yield
-        code.call("llvm.aarch64.set.fpcr", VOID, before.ir)
-        return
-    saved, flushing = (code.stack(1).to(INT32) for _ in range(2))
-    code.call("llvm.x86.sse.stmxcsr", VOID, saved.ir)
-    flushing[0] = saved[0] | 0x8040
-    code.call("llvm.x86.sse.ldmxcsr", VOID, flushing.ir)
-    yield
-    code.call("llvm.x86.sse.ldmxcsr", VOID, saved.ir)
 
 
 def _field(struct: Pointer, name: str) -> Pointer:
