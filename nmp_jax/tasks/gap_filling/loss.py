@@ -1,7 +1,5 @@
 """Binary cross-entropy in nats, with one exponential a cell for both its value and its gradient."""
 
-import functools
-
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -21,8 +19,10 @@ def loss_and_slope(
 def _log1p(odds: Float[Array, "*N"]) -> Float[Array, "*N"]:
     """Up to 1, the series of 2·atanh is exact in float32, and far shorter than any logarithm."""
     z = odds / (2 + odds)
-    square = z * z
-    return z * functools.reduce(lambda total, n: total * square + 2 / n, range(11, 0, -2), 2 / 13)
+    total = 2 / 13 * z * z + 2 / 11
+    for odd in range(9, 0, -2):
+        total = total * (z * z) + 2 / odd
+    return z * total
 
 
 def cross_entropy(
