@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks import torch_trainer
-from benchmarks.timing import Row, alone, device_name, torch_peers
+from benchmarks.timing import Row, alone, torch_peers
 from nmp_jax.config import load_config
 from nmp_jax.config.data import load_data
 from nmp_jax.config.loading import flatten, to_yaml
@@ -129,7 +129,7 @@ def _run(
 
 
 def _row(work: str, ours_ms: float, peers_ms: dict[str, float]) -> Row:
-    return Row(work, device_name(), ours_ms, peers_ms)
+    return Row(work, jax.devices()[0].device_kind, ours_ms, peers_ms)
 
 
 ROWS = {

@@ -98,16 +98,11 @@ def torch_peers() -> dict[str, str]:
     return {f"PyTorch {dtype}": dtype for dtype in ("float32", "bfloat16")[: 2 if native else 1]}
 
 
-def device_name() -> str:
-    target = real_target()
-    return f"cpu ({target.instruction_set})" if target.platform == "cpu" else target.kind
-
-
 def compare(work: str, contenders: Mapping[str, Contender], **options: Any) -> Row:
     """Times `contenders`, of which one is named `OURS`, and one may be named `OUR_XLA_SCAN`."""
     times = milliseconds(contenders, **options)
     ours_ms, xla_scan_ms = times.pop(OURS), times.pop(OUR_XLA_SCAN, None)
-    return Row(work, device_name(), ours_ms, times, xla_scan_ms)
+    return Row(work, jax.devices()[0].device_kind, ours_ms, times, xla_scan_ms)
 
 
 def milliseconds(
